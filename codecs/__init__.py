@@ -1,0 +1,1 @@
+"""Immutable records, their stored form and the providers' wire formats. No I/O."""

@@ -1,0 +1,1 @@
+"""How any actor runs. Nothing here knows an agent or a workflow."""

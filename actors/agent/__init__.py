@@ -1,0 +1,1 @@
+"""The agent: input, manifest, model, tools, model, output."""

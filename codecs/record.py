@@ -1,0 +1,18 @@
+"""The two bases of everything that is stored."""
+
+from typing import Any
+
+import msgspec
+
+RECORD_TYPES: list[type["Record"]] = []
+
+
+class Value(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """An immutable part of a record."""
+
+
+class Record(Value, tag_field="type"):
+    """An immutable value that is stored or sent alone. Each subclass names its own `tag`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        RECORD_TYPES.append(cls)

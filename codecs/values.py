@@ -1,0 +1,66 @@
+"""Users' values as plain JSON data, so that a live run and its replay see the same thing."""
+
+import hashlib
+import math
+from typing import Any
+
+import msgspec
+
+from repertory.codecs.errors import InputError, LimitError
+from repertory.codecs.text import clean_text
+
+MAX_BYTES = 16 * 1024 * 1024
+MAX_DEPTH = 100
+
+_canonical = msgspec.json.Encoder(order="sorted")
+
+
+def canonical_json(value: Any) -> bytes:
+    """Compact UTF-8 JSON with sorted keys: equal data gives equal bytes."""
+    return _canonical.encode(value)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def plain(value: Any, what: str) -> Any:
+    """`value` as JSON data within the limits, or an `InputError` that names `what`."""
+
+    def walk(item: Any, depth: int) -> Any:
+        if isinstance(item, str):
+            return clean_text(item)
+        if isinstance(item, float) and not math.isfinite(item):
+            raise InputError(f"{what} holds {item}, which JSON cannot carry")
+        if isinstance(item, int) and not -(2**63) <= item < 2**64:
+            raise LimitError(f"{what} holds an integer of more than 64 bits; pass it as a string")
+        if not isinstance(item, dict | list | tuple):
+            return item
+        if depth >= MAX_DEPTH:
+            raise LimitError(f"{what} is nested more than {MAX_DEPTH} levels deep")
+        if isinstance(item, dict):
+            return {walk(key, depth): walk(entry, depth + 1) for key, entry in item.items()}
+        return [walk(entry, depth + 1) for entry in item]
+
+    try:
+        data = walk(value if type(value) is str else msgspec.to_builtins(value, enc_hook=_lower), 0)
+        encoded = msgspec.json.encode(data)
+    except RecursionError:
+        raise LimitError(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
+    except TypeError as error:
+        raise InputError(f"{what} is not JSON data: {error}") from None
+    if len(encoded) > MAX_BYTES + 2:  # a text's two quotes are not its own
+        raise LimitError(f"{what} is {len(encoded):,} bytes as JSON; the limit is {MAX_BYTES:,}")
+    return data if type(data) is str else msgspec.json.decode(encoded)
+
+
+def _lower(item: Any) -> Any:
+    if hasattr(item, "model_dump"):
+        return item.model_dump(mode="json", by_alias=True)
+    if isinstance(item, str):
+        return clean_text(item)
+    if isinstance(item, int):
+        return int(item)
+    if isinstance(item, float):
+        return float(item)
+    raise TypeError(f"a value of type {type(item).__name__} cannot be stored")

@@ -1,0 +1,68 @@
+"""The neutral protocol that every store implements. A store knows no record type."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from repertory.codecs.errors import ConflictError
+
+ABSENT = 0
+
+
+class Row(NamedTuple):
+    key: bytes
+    value: bytes
+    revision: int  # positive, and different after every write of the key; it has no order
+
+
+class Batch(msgspec.Struct, gc=False):
+    """Writes that land together or not at all. Keys, stream names and owners are at most 470 bytes.
+
+    Conditions are checked first, then the erasures run, then the writes.
+    """
+
+    expect: Sequence[tuple[bytes, int]] = ()
+    """(key, revision) that must hold; `ABSENT` for no record."""
+    appends: list[tuple[bytes, int, list[bytes]]] = []
+    """(stream, the head it must have, items), each stream once. With no items it is only a condition."""
+    records: dict[bytes, bytes | None] = {}
+    """Values to put; `None` deletes."""
+    blobs: dict[str, bytes] = {}
+    """Content by its SHA-256 in hex. Each is stored once, and `owner` gains a reference."""
+    owner: bytes = b""
+    erase: Sequence[bytes] = ()
+    """Prefixes. Every record and stream under one goes, as do the references of every owner under
+    it, and the blobs that are left with none."""
+
+
+class Store(Protocol):
+    """Methods block and are thread-safe. A failure is a `StoreError`, never an absent value."""
+
+    local: bool
+    """Whether a read is quick enough to make on the event loop."""
+
+    def claim(self) -> None:
+        """Become the one owner until `close`, or raise an `OwnershipError` that names the owner."""
+
+    def commit(self, batches: Sequence[Batch]) -> list[ConflictError | None]:
+        """Apply the batches in order, durably, with one sync. A stale batch fails alone.
+
+        After a `StoreError` the group may or may not have landed, but it has landed whole or not at
+        all, and will not land after a later read has missed it.
+        """
+
+    def get(self, key: bytes) -> Row | None: ...
+
+    def scan(self, prefix: bytes, start: bytes = b"", limit: int = 1000) -> list[Row]:
+        """Records under `prefix` whose key is at least `start`, in byte order."""
+
+    def head(self, stream: bytes) -> int:
+        """The number of items in a stream. No stream's name is a prefix of another's."""
+
+    def read(self, stream: bytes, start: int = 0, stop: int | None = None) -> list[bytes]:
+        """The items at positions `start` up to but not including `stop`, counted from 0."""
+
+    def blob(self, digest: str) -> bytes | None: ...
+
+    def close(self) -> None: ...
