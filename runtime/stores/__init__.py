@@ -1,1 +1,36 @@
 """Stores: the protocol and its implementations."""
+
+import os
+
+from repertory.codecs.errors import CorruptError, StoreError
+from repertory.runtime.stores.base import ABSENT, COPYING, Batch, Row, Store
+from repertory.runtime.stores.lmdb import LmdbStore
+from repertory.runtime.stores.memory import MemoryStore
+
+__all__ = ["ABSENT", "Batch", "LmdbStore", "MemoryStore", "Row", "Store", "open_store"]
+
+
+def open_store(where: str | os.PathLike[str] | Store, *, readonly: bool = False) -> Store:
+    """A folder opens as LMDB and a URL as SQL; a `Store` is returned as it is. This blocks."""
+    if not isinstance(where, str | os.PathLike):
+        return where
+    store = _open_sql(where, readonly) if _is_url(where) else LmdbStore(where, readonly)
+    try:
+        if store.get(COPYING):
+            raise CorruptError(f"{store!r} is a copy that did not finish. Delete it and copy again.")
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def _is_url(where: str | os.PathLike[str]) -> bool:
+    return isinstance(where, str) and "://" in where
+
+
+def _open_sql(url: str | os.PathLike[str], readonly: bool) -> Store:
+    try:
+        from repertory.runtime.stores.sql import SqlStore
+    except ImportError as error:
+        raise StoreError("A SQL store needs `pip install 'repertory[sql]'`.") from error
+    return SqlStore(os.fspath(url), readonly)

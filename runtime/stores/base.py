@@ -1,6 +1,6 @@
 """The neutral protocol that every store implements. A store knows no record type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -8,6 +8,9 @@ import msgspec
 from repertory.codecs.errors import ConflictError
 
 ABSENT = 0
+
+COPYING = b"\xff\xffcopying"
+"""A reserved key. A store has this record from the start of a copy into it until the copy is verified."""
 
 
 class Row(NamedTuple):
@@ -65,4 +68,23 @@ class Store(Protocol):
 
     def blob(self, digest: str) -> bytes | None: ...
 
+    def dump(self) -> Generator[Batch, None, None]:
+        """Batches of bounded size that rebuild the store in an empty one, from one consistent view.
+
+        Commits go on meanwhile. Exhaust or close the generator, since it holds that view.
+        """
+
     def close(self) -> None: ...
+
+
+def conflict(
+    batch: Batch, revision: Callable[[bytes], int], head: Callable[[bytes], int]
+) -> ConflictError | None:
+    """The first of a batch's conditions that does not hold."""
+    for key, expected in batch.expect:
+        if revision(key) != expected:
+            return ConflictError(f"The record {key!r} is not at the expected revision.")
+    for stream, expected, _ in batch.appends:
+        if (found := head(stream)) != expected:
+            return ConflictError(f"The stream {stream!r} has {found} items, not {expected}.")
+    return None
