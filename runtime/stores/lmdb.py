@@ -70,7 +70,7 @@ class LmdbStore:
         """The one long read. Freed pages are not reused until it ends."""
         try:
             self._check()
-            transaction = self._files.environment.begin()
+            transaction = self._files.environment.begin(buffers=True)
             try:
                 for batch in View(transaction).dump():
                     yield batch
@@ -101,14 +101,14 @@ class LmdbStore:
     def _read(self, query: Callable[[View], T]) -> T:
         try:
             self._check()
-            with self._files.environment.begin() as transaction:
+            with self._files.environment.begin(buffers=True) as transaction:
                 return query(View(transaction))
         except _FAILURES as error:
             raise self._translate(error) from error
 
     def _commit(self, batches: Sequence[Batch]) -> list[ConflictError | None]:
         environment = self._files.environment
-        with environment.begin(write=True) as transaction:
+        with environment.begin(write=True, buffers=True) as transaction:
             number = transaction.id()
             if number != self._heads_hold_for or len(self._heads) > _CACHED_HEADS:
                 self._heads.clear()

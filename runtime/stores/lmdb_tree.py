@@ -8,7 +8,7 @@
 | `r` key                                | revision, value                            |
 | `s` stream, the head after this append | the items of one append, as a msgpack list |
 
-LMDB has no checksums, so each payload follows a CRC-32 of the key and itself.
+LMDB has no checksums, so each payload follows two CRC-32s: of the key, and of the key and payload.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ BLOB, COUNT, REFERENCE, RECORD, STREAM = b"b", b"c", b"o", b"r", b"s"
 _DIGEST_SIZE = 32
 _LAST = b"\xff" * 8
 _pack_number = Struct(">Q").pack
-_pack_checksum = Struct(">I").pack
+_pack_checksums = Struct(">II").pack
 _encode_items = msgspec.msgpack.Encoder().encode
 _decode_items = msgspec.msgpack.Decoder(list[bytes]).decode
 
@@ -35,14 +35,21 @@ class Damage(Exception):
 
 
 def _seal(key: bytes, payload: bytes) -> bytes:
-    return _pack_checksum(crc32(payload, crc32(key))) + payload
+    seed = crc32(key)
+    return _pack_checksums(seed, crc32(payload, seed)) + payload
 
 
-def _unseal(key: bytes, stored: bytes) -> bytes:
-    payload = stored[4:]
-    if _pack_checksum(crc32(payload, crc32(key))) != stored[:4]:
+def _unseal(key: bytes, stored: memoryview) -> bytes:
+    seed, payload = crc32(key), stored[8:]
+    if _pack_checksums(seed, crc32(payload, seed)) != stored[:8]:
         raise Damage(f"the entry {key[:500]!r} fails its checksum")
-    return payload
+    return bytes(payload)
+
+
+def _checked_key(key: memoryview, stored: memoryview) -> bytes:
+    if crc32(key) != int.from_bytes(stored[:4]):
+        raise Damage(f"the key {bytes(key[:500])!r} fails its checksum")
+    return bytes(key)
 
 
 def _row(key: bytes, payload: bytes) -> Row:
@@ -50,9 +57,9 @@ def _row(key: bytes, payload: bytes) -> Row:
 
 
 class View:
-    """Reads within one transaction."""
+    """Reads within one transaction, which must have been begun with `buffers=True`."""
 
-    def __init__(self, transaction: lmdb.Transaction) -> None:
+    def __init__(self, transaction: "lmdb.Transaction[memoryview]") -> None:
         self._transaction = transaction
 
     def get(self, key: bytes) -> Row | None:
@@ -114,16 +121,10 @@ class View:
         the one sought. Checking both neighbours keeps such damage from reading as absence.
         """
         cursor = self._transaction.cursor()
-        if found := cursor.set_range(key):
-            after, stored = cursor.item()
-            _unseal(after, stored)
-            if after < key:
-                raise Damage(f"the keys near {key!r} are out of order")
-        if not (cursor.prev() if found else cursor.last()):
-            return b""
-        before, stored = cursor.item()
-        _unseal(before, stored)
-        if before >= key:
+        found = cursor.set_range(key)
+        after = _checked_key(*cursor.item()) if found else key
+        before = _checked_key(*cursor.item()) if (cursor.prev() if found else cursor.last()) else b""
+        if not before < key <= after:
             raise Damage(f"the keys near {key!r} are out of order")
         return before
 
@@ -131,17 +132,17 @@ class View:
         self._before(start)
         cursor = self._transaction.cursor()
         if cursor.set_range(start):
-            for key, stored in cursor:
-                payload = _unseal(key, stored)
+            for raw, stored in cursor:
+                key = _checked_key(raw, stored)
                 if not key.startswith(prefix):
                     return
-                yield key, payload
+                yield key, _unseal(key, stored)
 
 
 class Change(View):
     """One group commit. Every LMDB call gives up the GIL, so it makes as few as it can."""
 
-    def __init__(self, transaction: lmdb.Transaction, heads: dict[bytes, int]) -> None:
+    def __init__(self, transaction: "lmdb.Transaction[memoryview]", heads: dict[bytes, int]) -> None:
         super().__init__(transaction)
         self.wrote = False
         self._heads = heads
@@ -218,7 +219,7 @@ class Change(View):
         """Delete and yield the keys that are under `prefix` without their last `suffix` bytes."""
         cursor = self._transaction.cursor()
         cursor.set_range(prefix)
-        while (key := cursor.key()).startswith(prefix):
+        while (key := bytes(cursor.key())).startswith(prefix):
             if len(key) - suffix >= len(prefix):
                 cursor.delete()
                 yield key
