@@ -33,6 +33,7 @@ class Model:
     wire = "chat"
     provider = "custom"  # only a model of the same provider gets this one's opaque blocks
     options: Mapping[str, Any] = {}  # stored with each request, for the wire codec; never a secret
+    counts_output = True  # the provider counts `max_output_tokens` against the context window
 
     def __init__(
         self, name: str, *, settings: Mapping[str, Any] | None = None, max_concurrency: int | None = None
