@@ -2,8 +2,8 @@
 
 import os
 
-from repertory.codecs.errors import CorruptError, StoreError
-from repertory.runtime.stores.base import ABSENT, COPYING, Batch, Row, Store
+from repertory.codecs.errors import StoreError
+from repertory.runtime.stores.base import ABSENT, Batch, Row, Store, refuse_unfinished_copy
 from repertory.runtime.stores.lmdb import LmdbStore
 from repertory.runtime.stores.memory import MemoryStore
 
@@ -16,8 +16,7 @@ def open_store(where: str | os.PathLike[str] | Store, *, readonly: bool = False)
         return where
     store = _open_sql(where, readonly) if _is_url(where) else LmdbStore(where, readonly)
     try:
-        if store.get(COPYING):
-            raise CorruptError(f"{store!r} is a copy that did not finish. Delete it and copy again.")
+        refuse_unfinished_copy(store)
     except BaseException:
         store.close()
         raise
@@ -31,6 +30,7 @@ def _is_url(where: str | os.PathLike[str]) -> bool:
 def _open_sql(url: str | os.PathLike[str], readonly: bool) -> Store:
     try:
         from repertory.runtime.stores.sql import SqlStore
+
+        return SqlStore(os.fspath(url), readonly)
     except ImportError as error:
         raise StoreError("A SQL store needs `pip install 'repertory[sql]'`.") from error
-    return SqlStore(os.fspath(url), readonly)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from repertory.codecs.errors import ConflictError
+from repertory.codecs.errors import ConflictError, CorruptError
 
 ABSENT = 0
 
@@ -46,7 +46,10 @@ class Store(Protocol):
     """Whether a read is quick enough to make on the event loop."""
 
     def claim(self) -> None:
-        """Become the one owner until `close`, or raise an `OwnershipError` that names the owner."""
+        """Become the one owner until `close`, or raise an `OwnershipError` that names the owner.
+
+        It calls `refuse_unfinished_copy` first, and changes no data.
+        """
 
     def commit(self, batches: Sequence[Batch]) -> list[ConflictError | None]:
         """Apply the batches in order, durably, with one sync. A stale batch fails alone.
@@ -75,6 +78,11 @@ class Store(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+def refuse_unfinished_copy(store: Store) -> None:
+    if store.get(COPYING):
+        raise CorruptError(f"{store!r} is a copy that did not finish. Delete it and copy again.")
 
 
 def conflict(

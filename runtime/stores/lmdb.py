@@ -11,7 +11,7 @@ import lmdb
 
 from repertory.codecs.errors import ConflictError, StoreError
 from repertory.runtime.stores import lmdb_files
-from repertory.runtime.stores.base import Batch, Row
+from repertory.runtime.stores.base import Batch, Row, refuse_unfinished_copy
 from repertory.runtime.stores.lmdb_tree import Change, Damage, View
 from repertory.runtime.stores.ownership import OwnerFile
 
@@ -40,6 +40,7 @@ class LmdbStore:
         return f"LmdbStore({str(self.path)!r})"
 
     def claim(self) -> None:
+        refuse_unfinished_copy(self)
         self._check(write=True)
         self._owner = OwnerFile(str(self.path / "owner"), self)
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import lmdb
 
-from repertory.codecs.errors import CorruptError, OwnershipError, StoreError, StoreFullError
+from repertory.codecs.errors import CorruptError, StoreError, StoreFullError
+from repertory.runtime.stores.ownership import abandon, forked
 
 _MAX_READERS = 1024
 _DAMAGE = (
@@ -45,7 +46,7 @@ class Files:
     def check(self) -> None:
         """Reading a mapped page past the end of the file would kill the process with SIGBUS."""
         if self.inherited:
-            raise _forked(self.data)
+            raise forked(self.data.parent)
         known = self._size
         self._size = max(known, size := os.lseek(self._file.fileno(), 0, os.SEEK_END))
         if size < known:
@@ -75,7 +76,7 @@ def acquire(folder: Path, create: bool) -> Files:
             identity = _identity(data)
             files = _open[identity] = _open.get(identity) or Files(folder)
             if files.inherited:
-                raise _forked(data)
+                raise forked(folder)
             files.users += 1
             return files
     except (lmdb.Error, OSError) as error:
@@ -190,29 +191,18 @@ def _check_length(environment: lmdb.Environment, data: Path) -> None:
         from lmdb.verify import VerifyError, verify
 
         try:
-            problems = verify(str(data))
+            problems = verify(str(data))  # type: ignore[no-untyped-call]
         except VerifyError as error:
             problems = [str(error)]
     if problems:
         raise damaged(data, f"it was cut short ({problems[0]})")
 
 
-def _forked(data: Path) -> OwnershipError:
-    return OwnershipError(
-        f"The store in {data.parent} was opened before this process was forked, and cannot be used here. "
-        "Open it after the fork, or start the process with `spawn`."
-    )
-
-
 def _disown_in_child() -> None:
-    """Closing an inherited environment, even at exit, would free the parent's reader slots or wait for
-    a writer thread that the child does not have. One reference that is never dropped prevents it."""
     _guard.release()
     for files in _open.values():
-        import ctypes
-
         files.inherited = True
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(files))
+        abandon(files)
 
 
 os.register_at_fork(before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_disown_in_child)

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from typing import Generic, TypeVar
 
 from repertory.codecs.errors import ConflictError, OwnershipError
-from repertory.runtime.stores.base import ABSENT, Batch, Row, conflict
+from repertory.runtime.stores.base import ABSENT, Batch, Row, conflict, refuse_unfinished_copy
 
 V = TypeVar("V")
 
@@ -60,6 +60,7 @@ class MemoryStore:
         return "MemoryStore()"
 
     def claim(self) -> None:
+        refuse_unfinished_copy(self)
         with self._lock:
             if self._claimed:
                 raise OwnershipError("This MemoryStore already has an owner in this process.")

@@ -1,4 +1,4 @@
-"""A lock file that makes one process the owner of a store on its disk."""
+"""Which process a store belongs to: the owner's lock file, and what a forked child must leave alone."""
 
 import fcntl
 import os
@@ -17,6 +17,21 @@ def owned(store: object, owner: str) -> OwnershipError:
     return OwnershipError(
         f"{store!r} is owned by {owner or 'another process'}. Stop that owner, or open the store read-only."
     )
+
+
+def forked(where: object) -> OwnershipError:
+    return OwnershipError(
+        f"The store in {where} was opened before this process was forked, and cannot be used here. "
+        "Open it after the fork, or start the process with `spawn`."
+    )
+
+
+def abandon(handle: object) -> None:
+    """Keep a forked child from closing what it inherited, even at exit, by a reference that is never
+    dropped. Closing could free the parent's locks, or wait for a thread that the child does not have."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
 
 
 class OwnerFile:
