@@ -24,6 +24,27 @@ class Response(NamedTuple):
     body: bytes | None  # None if it was streamed
 
 
+class BodyReader:
+    """Collects a body of bounded size. One that is a stream goes to `on_chunk` instead, if given."""
+
+    def __init__(
+        self, status: int, headers: Mapping[str, str], on_chunk: Callable[[bytes], None] | None
+    ) -> None:
+        self._status, self._headers, self._room = status, headers, MAX_RESPONSE_BYTES
+        self._chunks: list[bytes] = []
+        self.streaming = bool(on_chunk) and status == 200 and "json" not in headers.get("Content-Type", "")
+        self._sink = on_chunk if on_chunk and self.streaming else self._chunks.append
+
+    def take(self, chunk: bytes) -> None:
+        self._room -= len(chunk)
+        if self._room < 0:
+            raise MalformedReplyError(f"the model's reply is over {MAX_RESPONSE_BYTES:,} bytes")
+        self._sink(chunk)
+
+    def response(self) -> Response:
+        return Response(self._status, self._headers, None if self.streaming else b"".join(self._chunks))
+
+
 class Endpoint:
     """A URL with its headers, its proxy and the seconds for which it may be silent, worked out once."""
 
@@ -67,7 +88,7 @@ class Http:
     async def post(
         self, endpoint: Endpoint, body: bytes, on_chunk: Callable[[bytes], None] | None = None
     ) -> Response:
-        """Send once. A 200 response that is not JSON goes to `on_chunk`, if given, for as long as it lasts."""
+        """Send once, and raise a `ModelError` if no response comes."""
         import aiohttp
 
         async with self._slots:  # before any timeout starts
@@ -103,20 +124,14 @@ class Http:
 async def _read(response: "aiohttp.ClientResponse", on_chunk: Callable[[bytes], None] | None) -> Response:
     import aiohttp
 
-    chunks: list[bytes] = []
-    if on_chunk and (response.status != 200 or "json" in response.headers.get("Content-Type", "")):
-        on_chunk = None
-    take, content, room = on_chunk or chunks.append, response.content, MAX_RESPONSE_BYTES
+    reader, content = BodyReader(response.status, response.headers, on_chunk), response.content
     try:
         while chunk := await content.readany():
-            room -= len(chunk)
-            if room < 0:
-                raise MalformedReplyError(f"the model's reply is over {MAX_RESPONSE_BYTES:,} bytes")
-            take(chunk)
+            reader.take(chunk)
     except (aiohttp.ClientPayloadError, aiohttp.http.HttpProcessingError):
-        if on_chunk is None:
-            raise  # the reader of a stream knows best whether it had all of it
-    return Response(response.status, response.headers, None if on_chunk else b"".join(chunks))
+        if not reader.streaming:  # the reader of a stream knows best whether it had all of it
+            raise
+    return reader.response()
 
 
 def _failure(error: Exception, endpoint: Endpoint) -> ModelError:

@@ -17,12 +17,13 @@ from repertory.codecs.wire import wire_named
 from repertory.codecs.wire.rendering import RESERVED_SETTINGS, is_object
 from repertory.runtime.http import Endpoint, Response
 
+_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 _header_name = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
 _header_value = re.compile(r"[ -~]*").fullmatch
 
 
 class RemoteModel(Model):
-    """`timeout` is the seconds for which the server may be silent. `client` is an official async SDK client."""
+    """`timeout` is the seconds for which the server may be silent. `client` is an official SDK's."""
 
     vendor_url: ClassVar[str]
     path: ClassVar[str]
@@ -59,7 +60,7 @@ class RemoteModel(Model):
         if client is not None:
             from repertory.actors.models.sdk import SdkTransport
 
-            self._sdk = SdkTransport(client, self.wire)
+            self._sdk = SdkTransport(client, self.wire, timeout)
             self._base_url = str(client.base_url)
         if self._base_url:
             _split(self._base_url, "base_url")
@@ -101,7 +102,9 @@ class RemoteModel(Model):
 
     @cached_property
     def _endpoint(self) -> Endpoint:
-        url = self._url._replace(path=self._url.path.rstrip("/") + self.path, fragment="")
+        # Anthropic's base URLs leave out the /v1 that OpenAI's have. Either form is taken.
+        path = (self._url.path.rstrip("/") + self.path).replace("/v1/v1/messages", "/v1/messages")
+        url = self._url._replace(path=path, fragment="")
         headers = self.key_headers(self._key) | self._headers
         if url.username is not None:  # a password in the URL is sent as this header
             headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
@@ -115,7 +118,7 @@ class RemoteModel(Model):
             if self._sdk is None:
                 response = await request.http.post(self._endpoint, request.body, feed)
             else:
-                response = await self._sdk.post(self.path, request.body, feed)
+                response = await self._sdk.post(request.body, feed)
             if response.status != 200:
                 raise self._refusal(response)
             if stream and response.body is None:
@@ -157,9 +160,6 @@ class RemoteModel(Model):
         broken_call = isinstance(last, Call) and not is_object(last.arguments)
         never_says = self.wire == "responses" and not self._at_vendor  # llama.cpp
         return Reply(reply.parts, "length", reply.usage) if broken_call or never_says else reply
-
-
-_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def reply_from(scripted: Scripted, request_bytes: int) -> Reply:
         raise scripted
     if isinstance(scripted, Reply):
         return scripted
-    items = scripted if isinstance(scripted, list | tuple) else [scripted]
+    items: Sequence[Any] = scripted if isinstance(scripted, list | tuple) else [scripted]
     parts = tuple([Text(clean_text(item)) if isinstance(item, str) else item for item in items])
     size = 0
     for part in parts:

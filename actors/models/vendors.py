@@ -49,8 +49,6 @@ class Anthropic(RemoteModel):
     url_variable = "ANTHROPIC_BASE_URL"
 
     def __init__(self, name: str, *, cache: bool = True, **options: Any) -> None:
-        if base_url := options.get("base_url"):  # the SDK's form has no /v1, and OpenAI's has
-            options["base_url"] = str(base_url).rstrip("/").removesuffix("/v1")
         super().__init__(name, **options)
         self.options = {} if cache else {"cache": False}
 

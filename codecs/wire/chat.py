@@ -168,8 +168,8 @@ class _OpenCall:
         if name != self.name or (call_id and self.id and call_id != self.id):
             return True
         # The same name again is either a second call, or a server that repeats it in each delta.
-        if not piece and call_id:
-            return False
+        if not piece and (call_id or self.id):
+            return bool(call_id) and not self.id
         if not self.pieces:
             return not piece
         at_seam = piece.lstrip()[:1] in ("", "{") and self.pieces[-1].rstrip()[-1:] in ("", "}")

@@ -22,15 +22,21 @@ _KINDS: dict[type[ModelError], str] = {
     AuthError: "authentication_error billing_error billing_hard_limit_reached billing_not_active "
     "insufficient_quota invalid_api_key permission_error",
     ModelRefusalError: "bio_policy content_filter content_policy_violation cyber_policy "
-    "image_content_policy_violation invalid_prompt",
-    RateLimitError: "rate_limit_error rate_limit_exceeded",
+    "image_content_policy_violation invalid_prompt misalignment_policy_violation",
+    RateLimitError: "rate_limit_error rate_limit_exceeded throttlingException",
 }
+_LASTING = ("data_residency", "empty_", "image_", "invalid_", "not_found", "unsupported_", "validation")
 _NO_CREDIT = re.compile(r"credit balance|insufficient (balance|credit)|api key not valid|valid api key", re.I)
 _OVERFLOW = re.compile(
     r"(prompt|input) is too long|prompt too long|maximum (context|prompt|model) length"
     r"|exceed\w* (the )?(available |model's |max )?context|input token count .{0,20}exceeds"
-    r"|context length is only|input tokens exceed|reduce the length of the messages",
+    r"|context length is only|input tokens exceed|reduce the length of the messages"
+    r"|(longer|larger) than the (model's|max) context|exceeds (the )?maximum (allowed|input) length"
+    r"|exceeded model token limit|prompt token count of",
     re.I,
+)
+_STALE_REASONING = re.compile(
+    r"signature.{1,6}in.{1,3}thinking|thought.signature|encrypted content.{0,80}(verified|decrypted)", re.I
 )
 _NUMBERS = {
     "window": re.compile(
@@ -65,8 +71,10 @@ def error_from(value: Any, status: int = 200) -> ModelError:
         for name, key in (("window", "n_ctx"), ("tokens", "n_prompt_tokens")):
             if type(count := fields.get(key)) is int and 0 < count < 2**40:
                 details[name] = count
-            elif found := _NUMBERS[name].search(message):
+            elif found := _NUMBERS[name].search(re.sub(r"(?<=\d),(?=\d{3})", "", message)):
                 details[name] = int(found[1])
+    elif kind is ModelError and _STALE_REASONING.search(message):
+        details["stale_reasoning"] = True  # the same request without its opaque blocks should pass
     lead = "the provider reported an error" if status == 200 else f"the provider answered {status}"
     return kind(f"{lead}: {message or ', '.join(sorted(map(_printable, labels))) or 'no reason'}", **details)
 
@@ -93,13 +101,12 @@ def _printable(text: str) -> str:
 
 
 def _kind(status: int, labels: set[str], message: str) -> type[ModelError]:
-    if status == 413:
+    # OpenAI says 429 to one request that is larger than a whole minute's allowance.
+    if status == 413 or message.startswith("Request too large"):
         return ContextLengthError
     for kind, names in _KINDS.items():
         if labels.intersection(names.split()):
-            # OpenAI says 429 to one request that is larger than a whole minute's allowance.
-            hopeless = kind is RateLimitError and message.startswith("Request too large")
-            return ContextLengthError if hopeless else kind
+            return kind
     if status in (401, 402, 403) or _NO_CREDIT.search(message):
         return AuthError
     if status == 429:
@@ -107,6 +114,6 @@ def _kind(status: int, labels: set[str], message: str) -> type[ModelError]:
     if _OVERFLOW.search(message):
         return ContextLengthError
     if status == 200:
-        lasting = any(label.startswith(("invalid_", "not_found")) for label in labels)
+        lasting = any(label.startswith(_LASTING) for label in labels)
         return ModelError if lasting else TransportError
     return TransportError if status in (408, 409) or (status >= 500 and status != 501) else ModelError

@@ -209,7 +209,7 @@ class _Stream(EventStream):
 
 
 def _fields(setup: Setup, marker: dict[str, Any]) -> dict[str, Any]:
-    fields = render.settings_of(setup) | {"model": setup.model}
+    fields: dict[str, Any] = render.settings_of(setup) | {"model": setup.model}
     thinking = fields.get("thinking")
     budget = thinking.get("budget_tokens", 0) if isinstance(thinking, dict) else 0
     fields["max_tokens"] = setup.max_output_tokens or fields.get("max_tokens") or DEFAULT_MAX_TOKENS + budget

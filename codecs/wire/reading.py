@@ -1,7 +1,8 @@
 """What the wire formats share in reading a reply: tolerant JSON, and server-sent events."""
 
 import json
-from typing import Any, ClassVar, Literal, TypeVar
+from contextlib import suppress
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import msgspec
 
@@ -33,7 +34,7 @@ def _decode_damaged(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
         value = json.loads(data.decode("utf-8-sig", "replace"))
     except (ValueError, RecursionError) as error:
         raise MalformedReplyError(f"the model's reply is not JSON ({error}): {data[:200]!r}") from None
-    return convert(value, decoder.type)
+    return convert(value, cast("type[T]", decoder.type))
 
 
 def convert(value: Any, shape: type[T]) -> T:
@@ -99,10 +100,8 @@ class EventStream:
                 data.append(line[8:])
 
     def finish(self) -> Reply:
-        try:
+        with suppress(MalformedReplyError):  # half an event: whether the reply is whole is decided below
             self.feed(b"\n\n")  # some servers leave their last event open
-        except MalformedReplyError:
-            pass  # half an event: whether the reply is whole is decided below
         reply = self.result()
         if reply is None:
             raise MalformedReplyError("the model's stream stopped before the reply was complete")

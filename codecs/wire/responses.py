@@ -200,7 +200,7 @@ class ResponsesWire:
         return render.elements(items)
 
     def frame(self, setup: Setup, stream: bool) -> Frame:
-        fields = {"store": False} | render.settings_of(setup) | {"model": setup.model}
+        fields: dict[str, Any] = {"store": False} | render.settings_of(setup) | {"model": setup.model}
         include = fields.get("include") or []
         if not setup.model.startswith(_WITHOUT_REASONING) and _ENCRYPTED not in include:
             fields["include"] = [*include, _ENCRYPTED]

@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 # One step of a conversation: its kind, and the call id that it concerns.
 Step = tuple[str, str]
+_END: dict[str, Any] = {}
 
 
 class _Refused(Exception):
@@ -21,7 +23,7 @@ def signature(reasoning: str, signer: str) -> str:
 def request_fault(wire_name: str, body: bytes, signer: str | None = None) -> str | None:
     """Why a strict provider would answer 400 to this request, or None.
 
-    Reasoning must carry its `signature`, and if `signer` is given, that signer's.
+    Reasoning must be signed by `signature`, and if `signer` is given, as that signer.
     """
     steps = {"chat": _chat, "responses": _responses, "messages": _messages}[wire_name]
     try:
@@ -111,7 +113,7 @@ def _chat(request: dict[str, Any], signer: str | None) -> Iterator[Step]:
 def _responses(request: dict[str, Any], signer: str | None) -> Iterator[Step]:
     items = request["input"]
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    for item, following in zip(items, [*items[1:], {}], strict=False):
+    for item, following in pairwise([*items, _END]):
         kind = item.get("type", "message")
         if kind == "function_call":
             yield _call(item["call_id"], item["name"], _parsed(item["arguments"]))

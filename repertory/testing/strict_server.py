@@ -22,6 +22,11 @@ from repertory.testing.wire_replies import WRITERS, event_chunks, events_until
 __all__ = ["Drop", "ServerRequest", "Stall", "Status", "StrictServer", "reasoning"]
 
 _WIRES = {"completions": "chat", "responses": "responses", "messages": "messages"}
+_MODELS: dict[str, Callable[..., Model]] = {
+    "chat": OpenAIChat,
+    "responses": OpenAIResponses,
+    "messages": Anthropic,
+}
 _STATUSES = {AuthError: 401, ContextLengthError: 413, RateLimitError: 429}
 
 
@@ -102,8 +107,7 @@ class StrictServer:
         return [request.fault for request in self.requests if request.fault]
 
     def model(self, wire: str = "chat", name: str = "strict", **options: Any) -> Model:
-        kind = {"chat": OpenAIChat, "responses": OpenAIResponses, "messages": Anthropic}[wire]
-        return kind(name, **{"base_url": self.url, "api_key": "strict", **options})
+        return _MODELS[wire](name, **{"base_url": self.url, "api_key": "strict", **options})
 
     def release(self) -> None:
         """End the stalls of the requests that have arrived."""
@@ -222,6 +226,7 @@ async def _stream(
         for chunk in chunks[:cut]:
             await response.write(chunk)
         if isinstance(fault, Drop):
+            await asyncio.sleep(0.02)  # a client may discard what it has not read when a connection breaks
             return response if fault.clean else _drop(http)
         if fault is not None:
             await _stall(fault, released)

@@ -36,7 +36,10 @@ def _chat(reply: Reply, model: str, signer: str) -> Written:
         elif isinstance(part, Call):
             calls = message.setdefault("tool_calls", [])
             call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": ""}}
-            pieces = [call, *[{"function": {"arguments": half}} for half in _halves(part.arguments)]]
+            pieces: list[Json] = [
+                call,
+                *[{"function": {"arguments": half}} for half in _halves(part.arguments)],
+            ]
             deltas += [{"tool_calls": [{"index": len(calls), **piece}]} for piece in pieces]
             calls.append(call | {"function": {"name": part.name, "arguments": part.arguments}})
     normal = "tool_calls" if "tool_calls" in message else "stop"
