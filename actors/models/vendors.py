@@ -53,7 +53,12 @@ class Anthropic(RemoteModel):
         self.options = {} if cache else {"cache": False}
 
     def key_headers(self, key: str) -> dict[str, str]:
-        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+        # Anthropic's SDK now sends the key as a bearer token; compatible servers expect `x-api-key`.
+        return (
+            {"anthropic-version": "2023-06-01"}
+            | super().key_headers(key)
+            | ({"x-api-key": key} if key else {})
+        )
 
 
 class Ollama(OpenAIChat):

@@ -60,7 +60,7 @@ def _alternating(fragments: list[bytes]) -> list[bytes]:
     result: list[bytes] = []
     previous = _ASSISTANT_END  # nor may the first message be the assistant's
     for fragment in fragments:
-        if previous.endswith(_ASSISTANT_END) and fragment.startswith(_ASSISTANT_START):
+        if previous[-2] == _ASSISTANT_END[-2] and fragment[2] == _ASSISTANT_START[2]:  # these bytes tell
             result.append(_FILLER)
         result.append(previous := fragment)
     return result

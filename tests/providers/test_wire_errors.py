@@ -32,19 +32,19 @@ LIMIT = "This model's maximum context length is 8192 tokens"
             9000,
         ),
         (
-            f"'max_tokens' is too large: 500. {LIMIT} and your request has 9000 input tokens (500 > 8192).",
+            f"'max_tokens' is too large: 500. {LIMIT} and your request has 9000 input tokens",
             9000,
         ),
         (
-            f"{LIMIT}. However, you requested 5 output tokens and your prompt contains at least 9000 input",
+            f"{LIMIT}. However, you requested 5 output tokens and your prompt contains at least 9000",
             9000,
         ),
         (
-            "This endpoint's maximum context length is 8192 tokens. However, you requested about 9000 tokens",
+            "This endpoint's maximum context length is 8192 tokens. However, you requested about 9000",
             9000,
         ),
         (
-            "Input tokens exceed the configured limit of 8,192 tokens. Your messages resulted in 9,000 tokens.",
+            "Input tokens exceed the configured limit of 8,192 tokens. Your messages resulted in 9,000",
             9000,
         ),
         ("prompt is too long: 9000 tokens > 8192 maximum", 9000),
