@@ -58,7 +58,7 @@ class StoreConformance:
             deadline=None,
             suppress_health_check=list(HealthCheck),
         )
-        run_state_machine_as_test(lambda: _Machine(store), settings=quick)  # type: ignore[no-untyped-call]
+        run_state_machine_as_test(lambda: _Machine(store), settings=quick)  # type: ignore[arg-type]
 
     def test_a_stale_batch_fails_alone_and_whole(self, store: Store) -> None:
         stale = Batch([], [(b"new", 0, [b"x"]), (b"s", 0, [])], {b"k": b"x"}, _blobs(b"x"), b"o", [b"s"])

@@ -41,8 +41,14 @@ class LmdbStore:
 
     def claim(self) -> None:
         refuse_unfinished_copy(self)
-        self._check(write=True)
-        self._owner = OwnerFile(str(self.path / "owner"), self)
+        try:
+            self._check(write=True)
+            self._owner = OwnerFile(str(self.path / "owner"), self)
+            # An owner killed at the end of a commit leaves it on disk but not announced to readers.
+            # LMDB announces it when the write lock is next taken, which must be before we read.
+            self._files.environment.begin(write=True).abort()
+        except _FAILURES as error:
+            raise self._translate(error) from error
 
     def commit(self, batches: Sequence[Batch]) -> list[ConflictError | None]:
         try:
@@ -121,6 +127,7 @@ class LmdbStore:
             change.count_references()
         # A transaction that changed nothing leaves its id to the next, which may be another writer's.
         self._heads_hold_for = number + 1 if change.wrote else 0
+        self._files.keep_margin()
         return outcomes
 
     def _translate(self, error: Exception) -> StoreError:

@@ -15,6 +15,7 @@ from repertory.codecs.errors import CorruptError, StoreError, StoreFullError
 from repertory.runtime.stores.ownership import abandon, forked
 
 _MAX_READERS = 1024
+_MARGIN = 132 << 10
 _DAMAGE = (
     lmdb.BadTxnError,  # what a cursor reports after it has met a bad page
     lmdb.CorruptedError,
@@ -39,6 +40,7 @@ class Files:
             if not self._size:  # LMDB would take it for a new store
                 raise damaged(self.data, "it is empty")
             self.environment = _map(folder)
+            self._page_size: int = self.environment.stat()["psize"]
         except BaseException:
             self._file.close()
             raise
@@ -51,6 +53,17 @@ class Files:
         self._size = max(known, size := os.lseek(self._file.fileno(), 0, os.SEEK_END))
         if size < known:
             raise damaged(self.data, "it was cut short while open")
+
+    def keep_margin(self) -> None:
+        """LMDB follows the 16-bit offsets and key sizes in a page unchecked. With a hole at the end of
+        the file, a damaged one leads to zeros and fails a checksum, where it would be a SIGBUS."""
+        if self._size >= _used(self.environment, self._page_size) + _MARGIN:
+            return
+        # The commit has landed, whatever happens here. The transaction keeps other writers out.
+        with suppress(OSError, lmdb.Error), self.environment.begin(write=True):
+            wanted = _used(self.environment, self._page_size) + 2 * _MARGIN
+            if os.path.samestat(status := os.fstat(self._file.fileno()), self.data.stat()):
+                os.truncate(self.data, max(wanted, status.st_size))
 
     def release(self) -> None:
         with _guard:
@@ -148,15 +161,19 @@ def _map(folder: Path) -> lmdb.Environment:
     writable = os.access(folder / "data.mdb", os.W_OK)
     if writable:
         _reserve_lock_table(folder / "lock.mdb")
-    environment = lmdb.open(
-        str(folder),
-        map_size=_map_size(folder),
-        readonly=not writable,
-        create=False,
-        mode=0o600,
-        max_readers=_MAX_READERS,
-        readahead=False,
-    )
+    try:
+        environment = lmdb.open(
+            str(folder),
+            map_size=_map_size(folder),
+            readonly=not writable,
+            create=False,
+            mode=0o600,
+            max_readers=_MAX_READERS,
+            readahead=False,
+        )
+    except (lmdb.InvalidParameterError, lmdb.MemoryError):
+        _walk(folder / "data.mdb")  # a damaged header asks for an impossible map
+        raise
     try:
         environment.reader_check()
         _check_length(environment, folder / "data.mdb")
@@ -181,21 +198,28 @@ def _map_size(folder: Path) -> int:
     return size >> 20 << 20
 
 
+def _used(environment: lmdb.Environment, page_size: int) -> int:
+    return (environment.info()["last_pgno"] + 1) * page_size
+
+
 def _check_length(environment: lmdb.Environment, data: Path) -> None:
     with environment.begin():  # keeps a running owner from reusing the pages that are walked
-        needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+        needed = _used(environment, environment.stat()["psize"])
         if data.stat().st_size >= needed:
             return
         # A healthy file is short too if its last pages were freed before they were ever written.
-        # Only a walk tells the two apart, and this one does not use the map.
-        from lmdb.verify import VerifyError, verify
+        if problems := _walk(data):
+            raise damaged(data, f"it was cut short ({problems[0]})")
 
-        try:
-            problems = verify(str(data))  # type: ignore[no-untyped-call]
-        except VerifyError as error:
-            problems = [str(error)]
-    if problems:
-        raise damaged(data, f"it was cut short ({problems[0]})")
+
+def _walk(data: Path) -> list[str]:
+    """What is wrong with the file's pages, found without the map. A bad header raises."""
+    from lmdb.verify import VerifyError, verify
+
+    try:
+        return list(verify(str(data)))  # type: ignore[no-untyped-call]
+    except VerifyError as error:
+        raise damaged(data, error) from error
 
 
 def _disown_in_child() -> None:

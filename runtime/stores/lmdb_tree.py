@@ -21,7 +21,7 @@ import msgspec
 from repertory.codecs.errors import ConflictError
 from repertory.runtime.stores.base import ABSENT, Batch, Row, conflict
 
-BLOB, COUNT, REFERENCE, RECORD, STREAM = b"b", b"c", b"o", b"r", b"s"
+_KINDS = BLOB, COUNT, REFERENCE, RECORD, STREAM = b"b", b"c", b"o", b"r", b"s"
 _DIGEST_SIZE = 32
 _LAST = b"\xff" * 8
 _pack_number = Struct(">Q").pack
@@ -46,10 +46,17 @@ def _unseal(key: bytes, stored: memoryview) -> bytes:
     return bytes(payload)
 
 
-def _checked_key(key: memoryview, stored: memoryview) -> bytes:
-    if crc32(key) != int.from_bytes(stored[:4]):
-        raise Damage(f"the key {bytes(key[:500])!r} fails its checksum")
-    return bytes(key)
+def _entry(cursor: "lmdb.Cursor[memoryview]") -> tuple[bytes, memoryview]:
+    """The checked key under the cursor, and its sealed payload."""
+    key = bytes(cursor.key())
+    # The key's shape comes first: asking for the value of a stray node can read far past the file.
+    if (
+        len(key) > 511
+        or key[:1] not in _KINDS
+        or crc32(key) != int.from_bytes((stored := cursor.value())[:4])
+    ):
+        raise Damage(f"the key {key[:100]!r} fails its checksum")
+    return key, stored
 
 
 def _row(key: bytes, payload: bytes) -> Row:
@@ -122,8 +129,8 @@ class View:
         """
         cursor = self._transaction.cursor()
         found = cursor.set_range(key)
-        after = _checked_key(*cursor.item()) if found else key
-        before = _checked_key(*cursor.item()) if (cursor.prev() if found else cursor.last()) else b""
+        after = _entry(cursor)[0] if found else key
+        before = _entry(cursor)[0] if (cursor.prev() if found else cursor.last()) else b""
         if not before < key <= after:
             raise Damage(f"the keys near {key!r} are out of order")
         return before
@@ -131,12 +138,13 @@ class View:
     def _entries(self, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         self._before(start)
         cursor = self._transaction.cursor()
-        if cursor.set_range(start):
-            for raw, stored in cursor:
-                key = _checked_key(raw, stored)
-                if not key.startswith(prefix):
-                    return
-                yield key, _unseal(key, stored)
+        found = cursor.set_range(start)
+        while found:
+            key, stored = _entry(cursor)
+            if not key.startswith(prefix):
+                return
+            yield key, _unseal(key, stored)
+            found = cursor.next()
 
 
 class Change(View):

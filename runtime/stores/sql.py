@@ -129,6 +129,27 @@ class SqlStore:
         return rows[0].content if rows else None
 
     def dump(self) -> Generator[Batch, None, None]:
+        batches = self._dump()
+        try:
+            for batch in batches:
+                yield batch
+                self._check()
+        finally:
+            if self._inherited:  # the transaction is the parent's
+                abandon(batches)
+            else:
+                batches.close()
+
+    def close(self) -> None:
+        if self._inherited:
+            return
+        with self._writing:
+            self._closed = True
+            self._drop_writer()
+            self._database.close()
+            _stores.discard(self)
+
+    def _dump(self) -> Generator[Batch, None, None]:
         self.head(b"")  # settles a commit in doubt, and replaces connections that have broken
         with self._errors(), self._database.engine.connect() as connection:
             connection.exec_driver_sql(self._database.begin_snapshot)
@@ -144,15 +165,6 @@ class SqlStore:
                 if content is None:
                     raise CorruptError(f"In {self!r}, the blob {digest.hex()} is missing.")
                 yield Batch(owner=owner, blobs={digest.hex(): content})
-
-    def close(self) -> None:
-        if self._inherited:
-            return
-        with self._writing:
-            self._closed = True
-            self._drop_writer()
-            self._database.close()
-            _stores.discard(self)
 
     def _prepare_tables(self) -> None:
         with self._database.engine.connect() as connection:
@@ -207,8 +219,7 @@ class SqlStore:
             raise
 
     def _start_writer(self) -> None:
-        if self._closed:
-            raise StoreError(f"{self!r} is closed.")
+        self._check()
         self._writer = self._database.engine.connect()
         try:
             self._database.start_writer(self._writer)
@@ -234,14 +245,17 @@ class SqlStore:
         except msgspec.DecodeError as error:
             raise CorruptError(f"In {self!r}, the stream {stream!r} is damaged: {error}") from error
 
-    @contextmanager
-    def _errors(self, write: bool = False) -> Iterator[None]:
+    def _check(self, write: bool = False) -> None:
         if self._inherited:
             raise forked(self._name)
         if self._closed:
             raise StoreError(f"{self!r} is closed.")
         if write and self._readonly:
             raise StoreError(f"{self!r} is open read-only.")
+
+    @contextmanager
+    def _errors(self, write: bool = False) -> Iterator[None]:
+        self._check(write)
         try:
             yield
         except SQLAlchemyError as error:
