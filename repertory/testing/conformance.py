@@ -69,6 +69,20 @@ class StoreConformance:
         assert store.read(b"s") == [b"1", b"2"]
         assert (store.head(b"new"), store.get(b"k"), store.blob(*_blobs(b"x"))) == (0, None, None)
 
+    def test_a_batch_sees_what_earlier_ones_in_its_group_did(self, store: Store) -> None:
+        _commit(store, Batch(appends=[(b"s", 0, [b"old"])], records={b"k": b"old"}))
+        held, absent = [(b"k", _revision(store, b"k"))], [(b"k", ABSENT)]
+        outcomes = store.commit(
+            [
+                Batch(held, [(b"s", 1, [b"new"])], erase=[b""]),
+                Batch(held),
+                Batch(absent, [(b"s", 1, [b"newer"])], {b"k": b"new"}),
+                Batch(absent),
+            ]
+        )
+        assert [outcome is None for outcome in outcomes] == [True, False, True, False]
+        assert store.read(b"s") == [b"new", b"newer"]
+
     def test_a_revision_never_comes_back(self, store: Store, reopen: Connect) -> None:
         revisions = set()
         for _ in range(3):

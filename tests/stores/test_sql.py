@@ -125,23 +125,27 @@ def test_it_goes_on_after_the_server_crashes_unless_another_took_over(postgres, 
     assert store.head(b"s") == 2
 
 
-def test_no_commit_lands_after_the_takeover_that_fences_it(postgres_url, opened):
-    old, new = opened(postgres_url), opened(postgres_url)
+@pytest.mark.parametrize("records", [{}, {b"epoch": b"1"}], ids=["absent", "present"])
+def test_a_takeover_waits_for_a_commit_that_it_would_fence(postgres, proxy, postgres_url, opened, records):
+    old, new = opened(proxy.url), opened(postgres_url)
+    new.commit([Batch(records=records)])
+    fence = [(b"epoch", new.get(b"epoch").revision if records else ABSENT)]
 
-    def write_until_fenced(epoch, head):
-        while old.commit([append(head, expect=[(b"epoch", epoch)])]) == [None]:
-            head += 1
-        return head
+    def take_over():
+        assert new.commit([Batch(fence, records={b"epoch": b"2"})]) == [None]
+        return new.head(b"s")
 
+    proxy.trigger, proxy.fault = b"COMMIT\0", faults.deliver_late
+    with pytest.raises(StoreError):
+        old.commit([append(0, expect=fence)])
     with ThreadPoolExecutor(1) as pool:
-        epoch, head = ABSENT, 0
-        for _ in range(25):
-            writer = pool.submit(write_until_fenced, epoch, head)
-            while new.head(b"s") == head:
-                assert not writer.done()
-            new.commit([Batch([(b"epoch", epoch)], records={b"epoch": b""})])
-            epoch, head = new.get(b"epoch").revision, new.head(b"s")
-            assert writer.result() == head
+        takeover = pool.submit(take_over)
+        while not (takeover.done() or postgres.execute("SELECT 1 FROM pg_locks WHERE NOT granted")):
+            pass
+        proxy.resume.set()
+        proxy.ended.wait()
+        assert takeover.result() == new.head(b"s") == 1
+    assert isinstance(old.commit([append(1, expect=fence)])[0], ConflictError)
 
 
 def test_an_erase_never_takes_a_blob_that_another_host_just_gained(postgres_url, opened):
