@@ -50,11 +50,18 @@ class LmdbStore:
         except _FAILURES as error:
             raise self._translate(error) from error
 
-    def commit(self, batches: Sequence[Batch]) -> list[ConflictError | None]:
+    def commit(
+        self, batches: Sequence[Batch], staged: Callable[[], object] | None = None
+    ) -> list[ConflictError | None]:
+        """`staged` is called when only the write to disk is left, unless the commit fails before that.
+
+        Until then every LMDB call gives up the GIL, and a busy thread beside this one keeps taking it.
+        Both finish sooner if that thread waits for `staged`.
+        """
         try:
             self._check(write=True)
             with self._writing:
-                return self._commit(batches)
+                return self._commit(batches, staged)
         except _FAILURES as error:
             raise self._translate(error) from error
 
@@ -113,7 +120,9 @@ class LmdbStore:
         except _FAILURES as error:
             raise self._translate(error) from error
 
-    def _commit(self, batches: Sequence[Batch]) -> list[ConflictError | None]:
+    def _commit(
+        self, batches: Sequence[Batch], staged: Callable[[], object] | None
+    ) -> list[ConflictError | None]:
         environment = self._files.environment
         with environment.begin(write=True, buffers=True) as transaction:
             number = transaction.id()
@@ -125,6 +134,8 @@ class LmdbStore:
             change = Change(transaction, self._heads)
             outcomes = [change.apply(batch, next(self._revisions)) for batch in batches]
             change.count_references()
+            if staged:
+                staged()
         # A transaction that changed nothing leaves its id to the next, which may be another writer's.
         self._heads_hold_for = number + 1 if change.wrote else 0
         self._files.keep_margin()

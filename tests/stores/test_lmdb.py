@@ -202,3 +202,9 @@ def test_a_new_owner_sees_the_last_commit_of_a_killed_one(tmp_path, run):
             store.close()
     """
     assert run(tmp_path, code) == ["[None]"] * 25
+
+
+def test_staged_is_called_before_the_commit_lands(tmp_path, opened):
+    store, seen = opened(tmp_path), []
+    store.commit([Batch(appends=[(b"s", 0, [b"x"])])], staged=lambda: seen.append(store.head(b"s")))
+    assert seen == [0] and store.head(b"s") == 1
