@@ -1,12 +1,13 @@
 """The two bases of everything that is stored."""
 
-from typing import Any
+from typing import Any, dataclass_transform
 
 import msgspec
 
 RECORD_TYPES: list[type["Record"]] = []
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Value(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """An immutable part of a record."""
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from datetime import timedelta
 from typing import Any
 
 import msgspec
@@ -52,6 +53,15 @@ def plain(value: Any, what: str) -> Any:
     if len(encoded) > MAX_BYTES + 2:  # a text's two quotes are not its own
         raise LimitError(f"{what} is {len(encoded):,} bytes as JSON; the limit is {MAX_BYTES:,}")
     return data if type(data) is str else msgspec.json.decode(encoded)
+
+
+def seconds(duration: float | timedelta | None, what: str) -> float | None:
+    if duration is None:
+        return None
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise InputError(f"{what} must be a timedelta or a number of seconds, zero or more, not {duration!r}")
+    return float(value)
 
 
 def _lower(item: Any) -> Any:

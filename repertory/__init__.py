@@ -1,0 +1,35 @@
+"""Durable LLM agents and workflows, as actors in your own process."""
+
+from repertory.actors.agent.definition import Agent
+from repertory.actors.agent.tools import tool
+from repertory.actors.calls import NOT_PERFORMED, ToolContext
+from repertory.actors.filters import Filters
+from repertory.actors.models import Anthropic, OpenAIChat, OpenAIResponses
+from repertory.codecs.errors import RepertoryError, ToolError
+from repertory.codecs.messages import File
+from repertory.persistence import Persistence
+from repertory.ref import Ref
+from repertory.result import Result
+from repertory.runtime.future import Future
+from repertory.runtime.shell import Limits
+from repertory.system import ActorSystem
+
+__all__ = [
+    "NOT_PERFORMED",
+    "ActorSystem",
+    "Agent",
+    "Anthropic",
+    "File",
+    "Filters",
+    "Future",
+    "Limits",
+    "OpenAIChat",
+    "OpenAIResponses",
+    "Persistence",
+    "Ref",
+    "RepertoryError",
+    "Result",
+    "ToolContext",
+    "ToolError",
+    "tool",
+]

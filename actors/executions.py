@@ -1,0 +1,394 @@
+"""What every kind of actor does with its messages: executions, one at a time and in order.
+
+A kind subclasses `Executions` and writes `work`, which moves the current execution on.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from msgspec.structs import replace
+
+from repertory.actors import calls, children
+from repertory.actors.definition import Definition, Services
+from repertory.actors.state import APPLIERS, RUNNING, CallState, Execution, ExecutionsState, S
+from repertory.codecs import commands, errors, facts
+from repertory.codecs.addresses import name_of, short_hash
+from repertory.codecs.commands import Outcome, Overview, Pending, Standing, Submit
+from repertory.codecs.errors import Failure, RefusedError
+from repertory.codecs.events import Event
+from repertory.codecs.messages import Usage
+from repertory.codecs.values import canonical_json, digest
+from repertory.runtime import outbox
+from repertory.runtime.behaviour import Behaviour
+from repertory.runtime.step import Step
+
+log = logging.getLogger("repertory")
+
+D = TypeVar("D", bound=Definition[Any])
+Handler = Callable[[Any, Step[Any], Any], None]
+
+_OVERVIEW = "overview"
+_NOTHING_USED = Usage()
+_COMPLETED = Standing("completed")
+
+
+class Executions(Behaviour[S], Generic[S, D]):
+    """With no definition it can still be read, cancelled and answered; its work shows as blocked."""
+
+    kind = ""
+    state_type = ExecutionsState
+    appliers = APPLIERS
+    events: ClassVar[Mapping[type, Callable[[str, str, Any], list[Event]]]] = {}
+    """For this kind's own facts: what readers of a stream see, given the address and execution."""
+
+    def __init__(self, services: Services, definition: D | None = None) -> None:
+        self.services = services
+        self.definition = definition
+
+    # For a kind to write
+
+    def work(self, step: Step[S], definition: D) -> Standing | None:
+        """Do what the current execution owes. Return how it stands, or None after `end`.
+
+        A `RepertoryError` raised here fails the execution.
+        """
+        raise NotImplementedError
+
+    def wind_up(self, step: Step[S], failure: Failure) -> None:
+        """The current execution is about to end without an output: leave the state fit for the next."""
+
+    def check_decision(self, call: CallState, decision: commands.Decide) -> None:
+        """Refuse a decision whose edited arguments or result the call cannot take."""
+
+    def answerer(self, state: S) -> str:
+        """The definition that answers for the current execution, if not this one."""
+        return ""
+
+    # The two entry points
+
+    def decide(self, step: Step[S], message: Any) -> None:
+        handler = self.handlers.get(type(message))
+        if handler is None:
+            self._require_definition(step)
+            raise RefusedError(f"{step.address} takes no {type(message).__name__.lower()}")
+        handler(self, step, message)
+
+    def advance(self, step: Step[S]) -> None:
+        state = step.state
+        if not step.actor.dormant:
+            if state.alarms and not step.held:
+                self._ring(step)
+            while state.current is not None and not self._stand(step, state.current):
+                pass
+            if state.outbox and not step.held:
+                outbox.deliver(step)
+        if state.current is not None:
+            standing = state.current.standing
+            step.status, step.reason = standing.status, standing.reason
+            step.unfinished = step.unfinished or standing.status in ("running", "blocked")
+            step.labels = () if standing.status == "running" else (standing.status,)
+            step.labels += ("pending",) if standing.pending else ()
+            step.backlog = len(state.queue) + (standing.status in ("running", "retrying"))
+        if step.waiters:
+            self._answer_waiters(step)
+
+    # Ending and resting
+
+    def end(self, step: Step[S], output: Any = None, failure: Failure | None = None, note: str = "") -> None:
+        """End the current execution, and start the next."""
+        execution = step.state.execution
+        if failure is not None:
+            calls.abandon(step, failure.message)
+            self.wind_up(step, failure)
+        children.cancel_all(step)
+        self._close(step, execution.accepted, execution.usage, output, failure, note)
+        step.actor.broken = ""
+        self._begin(step)
+
+    def _close(
+        self,
+        step: Step[S],
+        accepted: facts.Accepted,
+        usage: Usage,
+        output: Any,
+        failure: Failure | None,
+        note: str = "",
+    ) -> None:
+        execution_id, submit = accepted.execution_id, accepted.submit
+        standing = Standing("completed", note) if note else _COMPLETED
+        if failure is not None:
+            standing = Standing(
+                "cancelled" if isinstance(failure.error(), errors.CancelledError) else "failed"
+            )
+        agent = self.answerer(step.state)
+        outcome = Outcome(step.address, execution_id, standing, output, usage, submit.context, agent, failure)
+        step.emit(facts.Ended(outcome, accepted.fingerprint))
+        step.remember(execution_id)
+        step.settle(execution_id, outcome)
+        step.unbind(execution_id)
+        self._announce(step, submit, outcome, to_host=True)
+
+    def _announce(self, step: Step[S], submit: Submit, outcome: Outcome, to_host: bool) -> None:
+        if submit.parent is not None:
+            report = commands.Report(submit.parent.request, step.position, outcome)
+            outbox.send(step, submit.parent.address, report)
+        elif to_host and self.services.notifies and not submit.only_edits:
+            outbox.send(step, outbox.HOST, commands.Notice(step.new_id("notice"), outcome))
+
+    def _begin(self, step: Step[S]) -> None:
+        if step.state.current is None and step.state.queue:
+            version = self.definition.version if self.definition else ""
+            step.emit(facts.Started(next(iter(step.state.queue)), version))
+
+    def _stand(self, step: Step[S], execution: Execution) -> bool:
+        """False if the execution has ended."""
+        before, standing = execution.standing, self._work(step, execution)
+        if standing is None:
+            return False
+        if standing != before:
+            context, agent = execution.submit.context, self.answerer(step.state)
+            outcome = Outcome(step.address, execution.id, standing, None, execution.usage, context, agent)
+            step.emit(facts.Stood(outcome))
+            news = replace(standing, reason="") != replace(before, reason="")
+            self._announce(step, execution.submit, outcome, to_host=news and standing.status != "running")
+        return True
+
+    def _work(self, step: Step[S], execution: Execution) -> Standing | None:
+        if step.held:
+            return Standing("blocked", step.held)
+        if execution.deadline is not None and step.past(execution.deadline):
+            self.end(step, failure=_deadline_passed())
+            return None
+        if step.actor.broken or self.definition is None:
+            missing = f"this system has no {self.kind} named {name_of(step.address)!r}"
+            return Standing("blocked", step.actor.broken or missing, self._own_pending(execution))
+        step.scope = execution.id
+        try:
+            return self.work(step, self.definition)
+        except errors.StoreError:
+            raise
+        except errors.RepertoryError as error:
+            self.end(step, failure=error.failure())
+            return None
+
+    def _ring(self, step: Step[S]) -> None:
+        """Queue delayed messages that are due, and drop queued ones whose deadline has passed."""
+        state = step.state
+        while state.alarms and step.past(min(state.alarms.values())):
+            due = [(at, name) for name, at in state.alarms.items() if at <= step.now]
+            for _, execution_id in sorted(due, key=lambda alarm: alarm[0]):
+                if execution_id in state.scheduled:
+                    step.emit(facts.Queued(execution_id))
+                else:
+                    self._close(step, state.queue[execution_id], _NOTHING_USED, None, _deadline_passed())
+        self._begin(step)
+
+    def _answer_waiters(self, step: Step[S]) -> None:
+        """No caller waits on a person, an outage or a timer: at rest, all are told how things stand."""
+        state = step.state
+        if _OVERVIEW in step.waiters:
+            current = self._outcome(step, state.current.id) if state.current else None
+            scheduled = {name: state.alarms[name] for name in state.scheduled}
+            step.settle(
+                _OVERVIEW, Overview(step.address, current, tuple(state.queue), scheduled, state.closed)
+            )
+        if step.status != "running" or step.actor.dormant:
+            topics = list(step.waiters)
+        else:
+            topics = [topic for topic in step.waiters if topic in state.scheduled] if state.scheduled else []
+        for execution_id in topics:
+            step.settle(execution_id, self._outcome(step, execution_id))
+
+    def _outcome(self, step: Step[S], execution_id: str) -> Outcome | None:
+        return unfinished_outcome(step.address, step.state, execution_id, self.answerer(step.state))
+
+    @staticmethod
+    def _own_pending(execution: Execution) -> tuple[Pending, ...]:
+        waiting = [call for call in execution.calls.values() if call.phase in ("gated", "unknown")]
+        return tuple(call.pending for call in waiting if call.pending)
+
+    def _require_definition(self, step: Step[S]) -> None:
+        if self.definition is None and not step.position:
+            self.services.definition(name_of(step.address))
+
+    def follow(self, step: Step[S], execution_id: str, ended: facts.Ended | None = None) -> None:
+        """Answer a `tell` with the execution's id, and an `ask` with its outcome."""
+        if not step.letter.follow:
+            step.reply(execution_id)
+        elif ended is not None:
+            step.reply(ended.outcome)
+        else:
+            step.wait(execution_id)
+
+    def join(self, step: Step[S], execution_id: str) -> None:
+        """Follow an execution that may have ended. Call it before emitting anything."""
+        ended = None if _accepted(step.state, execution_id) else step.recall(execution_id)
+        if not isinstance(ended, facts.Ended) and not _accepted(step.state, execution_id):
+            raise errors.NotFoundError(f"{step.address} has no execution {execution_id!r}")
+        self.follow(step, execution_id, ended)
+
+    # Messages
+
+    def _submit(self, step: Step[S], submit: Submit) -> None:
+        self._require_definition(step)
+        state, fingerprint, execution_id = step.state, "", submit.execution_id
+        if submit.key is not None:
+            execution_id = f"exec_{short_hash(f'{state.incarnation} {submit.key}')}"
+            fingerprint = digest(canonical_json([submit.input, submit.parts, submit.edits, submit.context]))[
+                :24
+            ]
+        if execution_id and (earlier := _accepted(state, execution_id) or step.recall(execution_id)):
+            if earlier.fingerprint != fingerprint:
+                conflict = errors.KeyConflictError(
+                    f"key {submit.key!r} was used with another message or context"
+                )
+                conflict.execution_id = execution_id
+                raise conflict
+            return self.follow(step, execution_id, earlier if isinstance(earlier, facts.Ended) else None)
+        self._check_admission(step, submit)
+        if submit.chain and not step.position:
+            state.root = submit.chain[0]
+        execution_id = execution_id or step.new_id("exec")
+        due = step.now + submit.after if submit.after else None
+        deadline = submit.deadline if submit.timeout is None else (due or step.now) + submit.timeout
+        interrupts = state.current is not None and submit.if_busy == "interrupt" and due is None
+        step.emit(facts.Accepted(execution_id, submit, fingerprint, due, deadline))
+        if due is None:
+            step.bind(execution_id)
+        self.follow(step, execution_id)
+        if interrupts:
+            self.end(
+                step, failure=errors.CancelledError("a newer message interrupted the execution").failure()
+            )
+        self._begin(step)
+
+    def _check_admission(self, step: Step[S], submit: Submit) -> None:
+        state, limit = step.state, step.shell.limits.max_pending
+        if state.closed:
+            raise RefusedError(f"{step.address} is closed")
+        if state.current is not None and submit.if_busy == "reject":
+            raise errors.BusyError(f"{step.address} is busy with execution {state.current.id}")
+        if len(state.queue) + len(state.scheduled) >= limit:
+            raise errors.OverloadedError(f"{step.address} has {limit:,} messages waiting")
+        if len(submit.chain) > children.MAX_DEPTH:
+            raise errors.ExecutionLimitError(f"children are nested more than {children.MAX_DEPTH} deep")
+
+    def _cancel(self, step: Step[S], cancel: commands.Cancel) -> None:
+        self._require_definition(step)
+        current, failure = step.state.current, errors.CancelledError("the execution was cancelled").failure()
+        if current is not None and cancel.execution_id in ("", current.id):
+            self.end(step, failure=failure)
+        elif accepted := _accepted(step.state, cancel.execution_id):
+            self._close(step, accepted, _NOTHING_USED, None, failure)
+        elif cancel.execution_id and step.recall(cancel.execution_id) is None:
+            raise errors.NotFoundError(f"{step.address} has no execution {cancel.execution_id!r}")
+        else:
+            return step.reply(False)
+        step.reply(True)
+
+    def _retry(self, step: Step[S], retry: commands.Retry) -> None:
+        failed = step.state.failed
+        if failed is not None and failed.id == retry.execution_id and not step.state.closed:
+            timeout = failed.submit.timeout
+            step.emit(facts.Retried(failed.id, None if timeout is None else step.now + timeout))
+            step.bind(failed.id)
+        elif not _accepted(step.state, retry.execution_id):
+            ended = step.recall(retry.execution_id)
+            if isinstance(ended, facts.Ended) and (status := ended.outcome.standing.status) != "completed":
+                why = "was cancelled" if status == "cancelled" else "is no longer the last at this address"
+                raise RefusedError(f"execution {retry.execution_id} {why}; send its message again")
+        self.join(step, retry.execution_id)
+
+    def _decide(self, step: Step[S], decision: commands.Decide) -> None:
+        needs = "approval" if decision.verdict in ("approved", "rejected") else "resolution"
+        name, execution = f"{needs} {decision.call_id}", step.state.current
+        request, pending = self._find_pending(step, decision.call_id)
+        if pending is None or pending.needs != needs or decision.round not in (None, pending.round):
+            return self._decide_again(step, decision, needs, step.recall(name))
+        assert execution is not None
+        if pending.expires is not None and pending.expires <= step.now:
+            raise RefusedError(f"the approval of call {decision.call_id} has expired")
+        if not request:
+            call = execution.calls[decision.call_id]
+            if decision.verdict == "not_performed" and calls.is_running(step, call):
+                raise RefusedError(f"call {call.id} is still running, so it cannot be run again yet")
+            self.check_decision(call, decision)
+            calls.stop(step, call)
+        decision = replace(decision, round=pending.round)
+        step.emit(facts.Decided(execution.id, decision, request))
+        step.remember(name)
+        if request:
+            outbox.send(step, execution.children[request].address, decision)
+        self.follow(step, execution.id)
+
+    def _find_pending(self, step: Step[S], call_id: str) -> tuple[str, Pending | None]:
+        if step.state.current is None:
+            return "", None
+        call = step.state.current.calls.get(call_id)
+        if call is not None:
+            return "", call.pending if call.phase in ("gated", "unknown") else None
+        return children.find_pending(step.state, call_id) or ("", None)
+
+    def _decide_again(
+        self, step: Step[S], decision: commands.Decide, needs: str, earlier: facts.Decided | None
+    ) -> None:
+        """The same decision joins the first; a contrary one is refused."""
+        if earlier is None:
+            raise RefusedError(f"no call {decision.call_id} at {step.address} is waiting for {needs}")
+        if (earlier.decision.verdict, earlier.decision.value) != (decision.verdict, decision.value):
+            raise RefusedError(f"call {decision.call_id} was already decided: {earlier.decision.verdict}")
+        self.join(step, earlier.execution_id)
+
+    def _inspect(self, step: Step[S], message: commands.Inspect) -> None:
+        self._require_definition(step)
+        step.wait(_OVERVIEW)
+
+    def _receipt(self, step: Step[S], receipt: outbox.Receipt) -> None:
+        refused = outbox.on_receipt(step, receipt)
+        if type(refused) is Submit and receipt.refusal is not None:
+            if refused.parent is not None:
+                children.on_refused(step, refused, receipt.refusal)
+            else:
+                log.error(
+                    "%s refused a message from %s: %s", receipt.to, step.address, receipt.refusal.message
+                )
+
+    handlers: ClassVar[Mapping[type, Handler]] = {
+        Submit: _submit,
+        commands.Watch: lambda self, step, watch: self.join(step, watch.execution_id),
+        commands.Inspect: _inspect,
+        commands.Cancel: _cancel,
+        commands.Retry: _retry,
+        commands.Decide: _decide,
+        commands.Report: lambda self, step, report: children.on_report(step, report),
+        calls.Finished: lambda self, step, finished: calls.on_finished(step, finished),
+        outbox.Receipt: _receipt,
+    }
+
+
+def unfinished_outcome(
+    address: str, state: ExecutionsState, execution_id: str, agent: str = ""
+) -> Outcome | None:
+    """How an execution that has not ended stands; None if the state holds no such execution."""
+    accepted, current = _accepted(state, execution_id), state.current
+    if accepted is None:
+        return None
+    context = accepted.submit.context
+    if current is not None and current.id == execution_id:
+        return Outcome(address, execution_id, current.standing, None, current.usage, context, agent)
+    ahead = current.standing if current is not None else RUNNING
+    reason = (
+        "it is not yet due" if execution_id in state.scheduled else f"the execution ahead is {ahead.status}"
+    )
+    return Outcome(address, execution_id, Standing("queued", reason), context=context)
+
+
+def _accepted(state: ExecutionsState, execution_id: str) -> facts.Accepted | None:
+    if state.current is not None and state.current.id == execution_id:
+        return state.current.accepted
+    return state.queue.get(execution_id) or state.scheduled.get(execution_id)
+
+
+def _deadline_passed() -> Failure:
+    return errors.DeadlineError("the execution's deadline passed").failure()

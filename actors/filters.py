@@ -1,0 +1,58 @@
+"""Filters change or block text before it is stored."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from repertory.codecs.commands import Submit
+from repertory.codecs.errors import CallbackError, FilteredError
+from repertory.codecs.messages import Text
+from repertory.codecs.values import plain
+from repertory.runtime.effects import run_callback
+from repertory.runtime.world import World
+
+Filter = Callable[[str], str | Awaitable[str]]
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Each filter takes a text and returns the text to keep, or raises `FilteredError` to block it."""
+
+    input: Sequence[Filter] = ()
+    output: Sequence[Filter] = ()
+    tool_result: Sequence[Filter] = ()
+
+
+async def filtered(world: World, filters: Sequence[Filter], text: str) -> str:
+    for each in filters:
+        name = getattr(each, "__name__", type(each).__name__)
+        try:
+            text = await run_callback(world, each, text)
+        except FilteredError:
+            raise
+        except (Exception, SystemExit) as error:
+            # The exception's own message may quote the text that was to be kept off the disk.
+            raise CallbackError(f"filter {name} raised {type(error).__name__}") from error
+        if not isinstance(text, str):
+            raise CallbackError(f"filter {name} returned {type(text).__name__}; return the text to keep")
+    kept: str = plain(text, "a filter's text")
+    return kept
+
+
+def screening(world: World, submit: Submit, owners: dict[str, Filters]) -> Awaitable[Submit] | None:
+    """Run the input filters of those `owners` ("" is the system) that have not seen this input."""
+    due = {name: each.input for name, each in owners.items() if each.input and name not in submit.screened}
+    if not due or submit.only_edits:
+        return None
+    filters = [each for listed in due.values() for each in listed]
+
+    async def screen() -> Submit:
+        text: Any = (
+            await filtered(world, filters, submit.input) if type(submit.input) is str else submit.input
+        )
+        parts = [Text(await filtered(world, filters, p.text)) if type(p) is Text else p for p in submit.parts]
+        return replace(submit, input=text, parts=tuple(parts), screened=(*submit.screened, *due))
+
+    return screen()

@@ -1,0 +1,24 @@
+"""The events that `ref.stream` and `ref.events` yield."""
+
+from repertory.codecs.events import (
+    ApprovalNeeded,
+    AssistantMessage,
+    Event,
+    ReasoningDelta,
+    TextDelta,
+    ToolCall,
+    ToolResult,
+)
+from repertory.streams import Finished, Stream
+
+__all__ = [
+    "ApprovalNeeded",
+    "AssistantMessage",
+    "Event",
+    "Finished",
+    "ReasoningDelta",
+    "Stream",
+    "TextDelta",
+    "ToolCall",
+    "ToolResult",
+]

@@ -1,0 +1,97 @@
+"""All that the shell takes from outside: time, chance and threads. A simulation replaces it."""
+
+import asyncio
+import os
+import random
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from queue import SimpleQueue
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+Lane = Literal["commit", "read", "call", "callback"]
+Done = Callable[[Any, BaseException | None], None]
+
+# A call holds a slot of the shell's pool before it gets here, so its lane needs no bound of its own.
+_THREADS: dict[Lane, int | None] = {"commit": 1, "read": 8, "call": None, "callback": 32}
+
+
+class World:
+    def __init__(self) -> None:
+        self.random = random.Random()
+        self._lanes = {lane: _Workers(f"repertory-{lane}", limit) for lane, limit in _THREADS.items()}
+
+    def now(self) -> float:
+        return time.time()
+
+    def token(self) -> str:
+        return os.urandom(8).hex()
+
+    def offload(self, lane: Lane, work: Callable[[], Any], done: Done) -> None:
+        """Run blocking `work` off the loop, then call `done(value, error)` on it."""
+        self._lanes[lane].submit(asyncio.get_running_loop(), work, done)
+
+    def perform(self, address: str, key: str, effect: Awaitable[T]) -> Awaitable[T]:
+        """Every effect passes through here."""
+        return effect
+
+    async def in_thread(self, lane: Lane, work: Callable[[], T]) -> T:
+        # The error travels as a value: asyncio futures refuse StopIteration and loops obey SystemExit.
+        waiter: asyncio.Future[tuple[T, BaseException | None]] = asyncio.get_running_loop().create_future()
+        self.offload(lane, work, lambda *outcome: None if waiter.done() else waiter.set_result(outcome))
+        value, error = await waiter
+        if error is not None:
+            raise error
+        return value
+
+    def close(self) -> None:
+        for workers in self._lanes.values():
+            workers.close()
+
+
+class _Workers:
+    """Threads made on demand. Unlike an executor's they are daemons: a stuck tool cannot hold up exit."""
+
+    def __init__(self, name: str, limit: int | None) -> None:
+        self._name = name
+        self._limit = limit
+        self._threads = 0
+        self._jobs_out = 0  # counted on the loop alone
+        self._jobs: SimpleQueue[tuple[asyncio.AbstractEventLoop, Callable[[], Any], Done] | None]
+        self._jobs = SimpleQueue()
+
+    def submit(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Any], done: Done) -> None:
+        if self._jobs_out >= self._threads and self._threads != self._limit:
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+            self._threads += 1
+        self._jobs_out += 1
+        self._jobs.put((loop, work, done))
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._jobs.put(None)
+        self._threads = 0
+
+    def _serve(self) -> None:
+        while self._run(self._jobs.get()):
+            pass
+
+    def _run(self, job: tuple[asyncio.AbstractEventLoop, Callable[[], Any], Done] | None) -> bool:
+        if job is None:
+            return False
+        loop, work, done = job
+        value, failure = None, None
+        try:
+            value = work()
+        except BaseException as error:
+            failure = error
+        try:
+            loop.call_soon_threadsafe(self._finish, done, value, failure)
+        except RuntimeError:  # the loop closed while a call outlived the grace period
+            return False
+        return True
+
+    def _finish(self, done: Done, value: Any, error: BaseException | None) -> None:
+        self._jobs_out -= 1
+        done(value, error)
