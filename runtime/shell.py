@@ -234,7 +234,7 @@ class Shell:
                 if not self.stopped:
                     committed(error or conflicts[index])
 
-        self.world.offload("commit", lambda: self.store.commit(batches), written)
+        self.world.commit(self.store, batches, written)
 
     def read(self, work: Callable[[], Any], done: Done) -> None:
         """A short read: at once on a local store, off the loop on any other."""

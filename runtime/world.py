@@ -5,9 +5,11 @@ import os
 import random
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, Literal, TypeVar
+
+from repertory.runtime.stores import Batch, LmdbStore, Store
 
 T = TypeVar("T")
 Lane = Literal["commit", "read", "call", "callback"]
@@ -15,6 +17,7 @@ Done = Callable[[Any, BaseException | None], None]
 
 # A call holds a slot of the shell's pool before it gets here, so its lane needs no bound of its own.
 _THREADS: dict[Lane, int | None] = {"commit": 1, "read": 8, "call": None, "callback": 32}
+_LONGEST_STAGING = 0.02
 
 
 class World:
@@ -31,6 +34,16 @@ class World:
     def offload(self, lane: Lane, work: Callable[[], Any], done: Done) -> None:
         """Run blocking `work` off the loop, then call `done(value, error)` on it."""
         self._lanes[lane].submit(asyncio.get_running_loop(), work, done)
+
+    def commit(self, store: Store, batches: Sequence[Batch], done: Done) -> None:
+        if len(batches) == 1 or not isinstance(store, LmdbStore):
+            return self.offload("commit", lambda: store.commit(batches), done)
+        # Each LMDB call gives up the GIL, and a busy loop would snatch it every time. Both threads end
+        # sooner if the loop stands aside until only the write and the sync are left.
+        staged = threading.Lock()
+        staged.acquire()
+        self.offload("commit", lambda: store.commit(batches, staged.release), done)
+        staged.acquire(timeout=_LONGEST_STAGING)
 
     def perform(self, address: str, key: str, effect: Awaitable[T]) -> Awaitable[T]:
         """Every effect passes through here."""

@@ -9,6 +9,7 @@ import repertory
 from bench.script import API_KEY, INSTRUCTIONS, lookup
 from bench.subjects import Ask, Count, Setting, Stream
 from repertory import ActorSystem, Agent, OpenAIChat
+from repertory.events import TextDelta
 
 
 def agent_for(setting: Setting, name: str, **options: Any) -> Agent:
@@ -43,7 +44,7 @@ def handoff(setting: Setting) -> AbstractAsyncContextManager[Ask]:
 async def stream(setting: Setting) -> AsyncIterator[Stream]:
     async def listen(conversation: str, text: str, on_text: Callable[[str], None]) -> None:
         async for event in system.ref(f"recite/{conversation}").stream(text):
-            if isinstance(event, repertory.TextDelta):
+            if isinstance(event, TextDelta):
                 on_text(event.text)
 
     async with ActorSystem(setting.folder, [agent_for(setting, "recite")]) as system:
