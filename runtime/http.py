@@ -1,10 +1,14 @@
-"""The connection pool through which a system calls its models."""
+"""The connection pool through which a system calls its models.
+
+aiohttp resolves, connects, tunnels, pools and parses. Its session layer is left out: it rebuilds the same
+request for every call, which costs more than all the rest. Every use of the layer below is in `_exchange`.
+"""
 
 import asyncio
-import io
-import sys
+import resource
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from repertory.codecs.errors import MalformedReplyError, ModelError, TransportError, describe
 
@@ -14,8 +18,7 @@ if TYPE_CHECKING:
 CONNECT_TIMEOUT = 10.0
 MAX_CONNECTIONS = 1024
 MAX_RESPONSE_BYTES = 64 * 1024 * 1024
-_SOCKET_BUFFER = 64 * 1024  # a body above this can stall while it is sent
-_LARGE_BODY = 1024 * 1024  # aiohttp wants a body above this as a file
+_FRAMING = ("content-length", "transfer-encoding")
 
 
 class Response(NamedTuple):
@@ -60,86 +63,124 @@ class Endpoint:
         self.timeout = timeout
         proxies = getproxies()
         proxy = None if proxy_bypass(self.host) else proxies.get(self.url.scheme, proxies.get("all"))
-        merged = CIMultiDict({"Content-Type": "application/json", "User-Agent": "repertory"})
-        merged.update(headers)
-        self.options: dict[str, Any] = {
-            "headers": merged,
-            "timeout": aiohttp.ClientTimeout(sock_connect=min(CONNECT_TIMEOUT, timeout), sock_read=timeout),
-            "proxy": proxy and (proxy if "://" in proxy else f"http://{proxy}"),
-            "allow_redirects": False,  # a redirect would carry the key to a host that the user never named
-        }
+        self.proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+        self.headers = CIMultiDict({"Content-Type": "application/json", "User-Agent": "repertory"})
+        self.headers.update(headers)
+        self.connect_timeout = aiohttp.ClientTimeout(sock_connect=min(CONNECT_TIMEOUT, timeout))
 
 
 def connection_limit() -> int:
     """A quarter of the process's descriptors: idle connections, stores and tools need the rest."""
-    if sys.platform == "win32":
-        return MAX_CONNECTIONS
-    import resource
-
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return MAX_CONNECTIONS if files == resource.RLIM_INFINITY else max(1, min(MAX_CONNECTIONS, files // 4))
 
 
+class _Template:
+    """A request without its body. aiohttp works out the headers, those for a proxy included."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        import aiohttp
+
+        self.request = aiohttp.ClientRequest(
+            "POST",
+            endpoint.url,
+            headers=endpoint.headers,
+            proxy=endpoint.proxy,
+            loop=asyncio.get_running_loop(),
+        )
+
+    @cached_property
+    def head(self) -> bytes:
+        """Read it after the first connection, which is when a proxy's header is added."""
+        request = self.request
+        target = (
+            request.url.with_user(None) if request.proxy and not request.is_ssl() else request.url.raw_path_qs
+        )
+        lines = [
+            f"{name}: {value}" for name, value in request.headers.items() if name.lower() not in _FRAMING
+        ]
+        return "\r\n".join([f"POST {target} HTTP/1.1", *lines, "Content-Length: "]).encode()
+
+
 class Http:
     def __init__(self) -> None:
-        self._session: aiohttp.ClientSession | None = None
+        self._connector: aiohttp.TCPConnector | None = None
+        self._templates: dict[Endpoint, _Template] = {}
         self._slots = asyncio.Semaphore(connection_limit())
 
     async def post(
         self, endpoint: Endpoint, body: bytes, on_chunk: Callable[[bytes], None] | None = None
     ) -> Response:
-        """Send once, and raise a `ModelError` if no response comes."""
+        """Send once, and raise a `ModelError` if no response comes.
+
+        A redirect is not followed: it would carry the key to a host that the user never named.
+        """
         import aiohttp
 
-        async with self._slots:  # before any timeout starts
+        await self._slots.acquire()  # before any timeout starts
+        try:
+            if self._connector is None:
+                self._connector = aiohttp.TCPConnector(limit=0)
+            template = self._templates.get(endpoint) or self._templates.setdefault(
+                endpoint, _Template(endpoint)
+            )
             try:
-                response = await self._send(endpoint, body)
-                try:
-                    return await _read(response, on_chunk)
-                finally:
-                    response.release()  # closes the connection unless the body was read to its end
-            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-                raise _failure(error, endpoint) from None
+                connection = await self._connector.connect(template.request, [], endpoint.connect_timeout)
+            except TimeoutError:
+                raise TransportError(f"connecting to {endpoint.host} timed out") from None
+            data = b"%b%d\r\n\r\n%b" % (template.head, len(body), body)
+            return await _exchange(connection, data, endpoint.timeout, on_chunk)
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError) as error:
+            raise _failure(error, endpoint) from None
+        finally:
+            self._slots.release()
 
     async def close(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            await session.close()
-
-    async def _send(self, endpoint: Endpoint, body: bytes) -> "aiohttp.ClientResponse":
-        if self._session is None:
-            import aiohttp
-
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
-            )
-        data = io.BytesIO(body) if len(body) > _LARGE_BODY else body
-        sending = self._session.post(endpoint.url, data=data, **endpoint.options)
-        if len(body) <= _SOCKET_BUFFER:
-            return await sending
-        async with asyncio.timeout(endpoint.timeout):  # aiohttp's own clock starts once the body is out
-            return await sending
+        connector, self._connector = self._connector, None
+        if connector is not None:
+            await connector.close()
 
 
-async def _read(response: "aiohttp.ClientResponse", on_chunk: Callable[[bytes], None] | None) -> Response:
+async def _exchange(
+    connection: "aiohttp.connector.Connection",
+    data: bytes,
+    silence: float,
+    on_chunk: Callable[[bytes], None] | None,
+) -> Response:
     import aiohttp
 
-    reader, content = BodyReader(response.status, response.headers, on_chunk), response.content
+    protocol, transport = connection.protocol, connection.transport
     try:
-        while chunk := await content.readany():
-            reader.take(chunk)
-    except (aiohttp.ClientPayloadError, aiohttp.http.HttpProcessingError):
-        if not reader.streaming:  # the reader of a stream knows best whether it had all of it
-            raise
-    return reader.response()
+        if protocol is None or transport is None:
+            raise aiohttp.ServerDisconnectedError
+        protocol.set_response_params(read_until_eof=True, read_timeout=silence)
+        transport.write(data)
+        protocol.start_timeout()
+        message, content = await protocol.read()
+        while 100 <= message.code < 200:
+            message, content = await protocol.read()
+        reader = BodyReader(message.code, message.headers, on_chunk)
+        try:
+            while not content.at_eof():
+                reader.take(await content.readany())
+        except (aiohttp.ClientPayloadError, aiohttp.http.HttpProcessingError):
+            if not reader.streaming:  # the reader of a stream knows best whether it had all of it
+                raise
+        return reader.response()
+    except BaseException:
+        if protocol is not None:
+            protocol.force_close()
+        raise
+    finally:
+        if transport is not None and transport.get_write_buffer_size():  # it answered before it had read all
+            transport.abort()
+        connection.release()  # closes it unless the body was read to its end
 
 
 def _failure(error: Exception, endpoint: Endpoint) -> ModelError:
     """The errors of aiohttp that quote a URL are not quoted in turn: it may hold a password."""
     import aiohttp
 
-    if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return TransportError(f"connecting to {endpoint.host} timed out")
     if isinstance(error, TimeoutError):
         return TransportError(f"{endpoint.host} timed out: it was silent for {endpoint.timeout:g} s")
     if isinstance(error, aiohttp.InvalidURL):
@@ -147,7 +188,7 @@ def _failure(error: Exception, endpoint: Endpoint) -> ModelError:
     if isinstance(error, aiohttp.ClientHttpProxyError):
         kind = TransportError if error.status >= 500 else ModelError
         return kind(f"the proxy answered {error.status} for {endpoint.host}", status=error.status)
-    if isinstance(error, aiohttp.ClientResponseError):
+    if isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
         return TransportError(f"{endpoint.host} did not answer in HTTP: {error.message[:200]!r}")
     kind = ModelError if isinstance(error, aiohttp.ClientConnectorCertificateError) else TransportError
     return kind(f"the call to {endpoint.host} failed: {describe(error)}")
