@@ -72,10 +72,14 @@ def builtins_of(value: Any) -> Any:
     return msgspec.to_builtins(value, builtin_types=(bytes,))
 
 
+def any_record() -> Any:
+    """The union of all types of record."""
+    return Union[tuple(kind for kind in RECORD_TYPES if not kind.__subclasses__())]  # noqa: UP007
+
+
 @cache
 def _decoder(known_types: int) -> "Decoder[Any]":
-    tagged = [kind for kind in RECORD_TYPES[:known_types] if not kind.__subclasses__()]
-    return Decoder(Union[tuple(tagged)])  # noqa: UP007
+    return Decoder(any_record())
 
 
 def _move_to_blobs(value: Any, blobs: dict[str, bytes]) -> Any:

@@ -112,6 +112,21 @@ class NoOutputError(RepertoryError, code="no_output"):
     """`Result.output` was read before the execution completed."""
 
 
+# Over HTTP.
+
+
+class UnauthorizedError(RepertoryError, code="unauthorized"):
+    """The token is missing or wrong."""
+
+
+class ForbiddenError(RepertoryError, code="forbidden"):
+    """This caller may not do that at this address."""
+
+
+class UnreachableError(RepertoryError, code="unreachable"):
+    """No answer came from the server. It may have taken the message, so send again only with a `key`."""
+
+
 # Ways in which an execution ends without an output.
 
 

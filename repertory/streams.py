@@ -22,7 +22,7 @@ T = TypeVar("T")
 Pump = Generator[Event | Future[Any], Any, None]  # yields events, and futures whose values it needs
 
 _PAGE = 500
-_EVENT_BITS = 20  # a position is a fact's place in the journal, then the event's place in that fact
+EVENT_BITS = 20  # a position is a fact's place in the journal, then the event's place in that fact
 
 
 class Finished(Event, Generic[T], tag="finished"):
@@ -140,7 +140,7 @@ class _Reader:
                     yield event.event
 
     def _everything(self, head: Future[int], after: int | None) -> Pump:
-        self._next = (yield head) if after is None else after >> _EVENT_BITS
+        self._next = (yield head) if after is None else after >> EVENT_BITS
         self._items.append(OVERFLOW)
         try:
             while True:
@@ -203,7 +203,7 @@ class _Reader:
                 made = _EVENTS[type(fact)](address, (yield from self._execution_at(address, position)), fact)
             if own:
                 self._next = position + 1
-                events += [replace(e, position=(position << _EVENT_BITS) + n) for n, e in enumerate(made, 1)]
+                events += [replace(e, position=(position << EVENT_BITS) + n) for n, e in enumerate(made, 1)]
             elif made:
                 during = yield from self._execution_at(self._address, self._next)
                 events += [_OfChild(during, event) for event in made]

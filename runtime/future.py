@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from repertory.codecs.errors import DeadlockError, WaitTimeoutError
 T = TypeVar("T")
 
 _guard = threading.Lock()
+# So that no child inherits it held by a thread that it lacks
+os.register_at_fork(before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_guard.release)
 
 
 class Future(pykka.Future[T]):
