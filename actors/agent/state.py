@@ -35,6 +35,7 @@ class Turn(msgspec.Struct):
     retry_at: float | None = None
     cause: str = ""
     reply: Message | None = None  # the one whose calls are open
+    redact: dict[str, tuple[str, ...]] = {}
     answers: dict[str, Outcome] = {}  # from children, by call id
 
 
@@ -61,7 +62,7 @@ def shelved_by(state: AgentState, fact: object) -> tuple[str, Item] | None:
         return None if fact.message.calls else (CONVERSATION, Item((fact.message,)))
     if isinstance(fact, facts.ResultsEntered):
         assert state.turn.reply is not None
-        return CONVERSATION, Item((state.turn.reply, *fact.messages), "exchange")
+        return CONVERSATION, Item((state.turn.reply, *fact.messages), "exchange", redact=state.turn.redact)
     if isinstance(fact, facts.Shelved):
         return fact.shelf, fact.item
     return (SUMMARY, fact.item) if isinstance(fact, facts.Summarised) else None
@@ -106,7 +107,7 @@ def _replied(state: AgentState, fact: facts.Replied) -> None:
         if type(part) is Call:
             execution.calls[part.id] = CallState(part.id, part.name, part.arguments)
     if execution.calls:
-        turn.reply = fact.message
+        turn.reply, turn.redact = fact.message, fact.redact
         turn.tool_calls += len(execution.calls)
         turn.corrections += fact.message.incomplete
     else:
