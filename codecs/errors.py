@@ -227,5 +227,9 @@ class OwnershipError(StoreError, code="store_owned"):
     """Another process owns the store."""
 
 
+class HostLostError(StoreError, code="host_lost"):
+    """A cluster's host did not answer. The call may or may not have taken effect."""
+
+
 class ActorError(RepertoryError, code="actor"):
     """The actor itself threw while it handled this message."""

@@ -28,6 +28,7 @@ from repertory.runtime.effects import Effect, run_callback
 from repertory.runtime.feeds import Feed
 from repertory.runtime.future import Future
 from repertory.runtime.mailbox import Letter
+from repertory.runtime.ownership import Fence
 from repertory.runtime.shell import Limits, Shell
 from repertory.runtime.stores import Store, open_store
 from repertory.runtime.world import World
@@ -41,6 +42,7 @@ class ActorSystem:
     # A simulation and a cluster's host set these.
     _world: Callable[[], World] = World
     _shards: Collection[int] | None = None
+    _succeeds: Fence = ()
 
     def __init__(
         self,
@@ -157,7 +159,7 @@ class ActorSystem:
             shell = Shell(store, behaviour_of, self._limits, world, self._shards)
             shell.on_notice = self._notify
             self._pid, self._loop_thread = os.getpid(), threading.get_ident()
-            await shell.claim(self._wait_for_owner)
+            await shell.claim(self._wait_for_owner, self._succeeds)
             self._persistence = await world.in_thread("commit", partial(Persistence, store))
         except BaseException as error:
             # A store object that another system owns is not ours to close.

@@ -21,10 +21,11 @@ class Ownership:
         self.whole = shards is None
         self.shards = frozenset(range(SHARDS) if shards is None else shards)
         # Otherwise the last owner may be frozen or cut off, and still carry out a call.
-        self.predecessor_is_dead = self.whole and store.local
+        self.predecessor_is_dead = self.whole and store.claim_ends_with_process
         self._fences: dict[int, Fence] = {}
 
-    def take(self, token: str) -> None:
+    def take(self, token: str, succeeds: Fence = ()) -> None:
+        """With `succeeds`, only if those epochs still stand."""
         store = self._store
         if self.whole:
             store.claim()
@@ -33,7 +34,7 @@ class Ownership:
         epoch = seal(Epoch(token), {})
         keys = {shard: layout.epoch_key(shard) for shard in self.shards}
         records: dict[bytes, bytes | None] = dict.fromkeys([WHOLE_STORE_EPOCH, *keys.values()], epoch)
-        store.commit([Batch(records={**records, layout.FORMAT_KEY: seal(Format(), {})})])
+        store.commit([Batch(succeeds, records={**records, layout.FORMAT_KEY: seal(Format(), {})})])
         ours = {row.key: row.revision for row in store.scan(WHOLE_STORE_EPOCH[:1]) if row.value == epoch}
         for shard, key in keys.items():
             key = WHOLE_STORE_EPOCH if self.whole else key

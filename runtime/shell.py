@@ -24,7 +24,7 @@ from repertory.runtime.feeds import Feeds
 from repertory.runtime.future import Future
 from repertory.runtime.http import Http
 from repertory.runtime.mailbox import Letter
-from repertory.runtime.ownership import Ownership
+from repertory.runtime.ownership import Fence, Ownership
 from repertory.runtime.reader import Reader
 from repertory.runtime.stores.base import Batch, Store
 from repertory.runtime.timers import Timers
@@ -93,11 +93,11 @@ class Shell:
         self._screened = 0
         self._queries: set[Future[Any]] = set()
 
-    async def claim(self, patience: float) -> None:
+    async def claim(self, patience: float, succeeds: Fence = ()) -> None:
         token, give_up = self.world.token(), self.loop.time() + patience
         while True:
             try:
-                return await self.world.in_thread("commit", lambda: self.ownership.take(token))
+                return await self.world.in_thread("commit", lambda: self.ownership.take(token, succeeds))
             except OwnershipError:
                 if self.loop.time() >= give_up:
                     raise
@@ -111,8 +111,11 @@ class Shell:
 
     # Messages
 
-    def send(self, address: str, letter: Letter) -> None:
-        """Take a message from the host or from another actor. Its future gets any refusal."""
+    def send(self, address: str, letter: Letter, waiting: Collection[str] = ()) -> None:
+        """Take a message from the host or from another actor. Its future gets any refusal.
+
+        `waiting` names the addresses on other hosts whose tools are waiting for it.
+        """
         assert letter.future is not None
         try:
             if self.stopped:
@@ -121,8 +124,10 @@ class Shell:
             inside = caller is not None and caller[0] in self.running
             if caller is not None and inside and letter.follow:
                 self.waits.add(caller[1], address, letter.future)
+            for remote in waiting if letter.follow else ():
+                self.waits.add((remote,), address, letter.future)
             if type(letter.message) in (Submit, Create):
-                self._admit(address, letter, inside)
+                self._admit(address, letter, inside or bool(waiting))
             else:
                 self._post(address, letter)
         except RepertoryError as refusal:
@@ -301,7 +306,7 @@ class Shell:
         self.closing = True
         give_up, pause = self.loop.time() + grace, 0.001
         try:
-            while not self.stopped and not self._quiet() and self.loop.time() < give_up:
+            while not self.stopped and not self.quiet() and self.loop.time() < give_up:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 0.02)
         finally:
@@ -317,7 +322,7 @@ class Shell:
             self._stop(error)
         return self.stopped is not None
 
-    def _quiet(self) -> bool:
+    def quiet(self) -> bool:
         lingering = any(effect.lingers for effect in self.running)
         busy = any(actor.busy for actor in self.actors.values())
         return not (lingering or busy or self._screening or self._queries)

@@ -30,6 +30,14 @@ class Waits:
         self._awaited[target] += 1
         future.on_done(lambda: self._remove(caller, target))
 
+    def behind(self, address: str) -> list[str]:
+        """The address, and all that wait for it through any others."""
+        found = [address]
+        for target in found:
+            if target in self._awaited:
+                found += [one for one, edges in self._edges.items() if target in edges and one not in found]
+        return found
+
     def _remove(self, caller: str, target: str) -> None:
         for counts in (self._edges[caller], self._awaited):
             counts[target] -= 1

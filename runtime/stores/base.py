@@ -44,6 +44,8 @@ class Store(Protocol):
 
     local: bool
     """Whether a read is quick enough to make on the event loop."""
+    claim_ends_with_process: bool
+    """Whether a claim lasts until `close` or death, as a file lock does and a connection's lock does not."""
 
     def claim(self) -> None:
         """Become the one owner until `close`, or raise an `OwnershipError` that names the owner.

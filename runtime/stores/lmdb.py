@@ -23,7 +23,7 @@ _FAILURES = (lmdb.Error, OSError, Damage)
 
 
 class LmdbStore:
-    local = True
+    local = claim_ends_with_process = True
 
     def __init__(self, path: str | os.PathLike[str], readonly: bool = False) -> None:
         self.path = Path(path).absolute()

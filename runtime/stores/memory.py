@@ -45,7 +45,7 @@ class _Ordered(Generic[V]):
 class MemoryStore:
     """`close` only gives up the claim, so one object can be opened again with its data."""
 
-    local = True
+    local = claim_ends_with_process = True
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
