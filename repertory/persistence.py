@@ -1,75 +1,42 @@
 """Reading a store, with no definitions, also beside a running owner."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-import msgspec
-
-from repertory.actors.agent.shelves import Shelves, rebuild
+from repertory.actors.agent import history
+from repertory.actors.agent.shelves import Shelves
 from repertory.actors.agent.state import AgentState
-from repertory.actors.kinds import KINDS
-from repertory.codecs import facts, layout
-from repertory.codecs.addresses import check_address
-from repertory.codecs.context import CONVERSATION, Manifest
-from repertory.codecs.envelope import sealed_at
+from repertory.codecs import facts
+from repertory.codecs.addresses import check_address, check_id
+from repertory.codecs.context import CONVERSATION
 from repertory.codecs.errors import InputError
-from repertory.codecs.layout import JOURNAL
-from repertory.codecs.messages import Call, Message, Setup
-from repertory.codecs.values import digest
+from repertory.codecs.messages import Usage
+from repertory.queries import addresses, journal, model_calls
+from repertory.queries.journal import Journal
+from repertory.queries.views import (
+    AddressDetail,
+    AddressInfo,
+    ChildInfo,
+    ExecutionInfo,
+    JournalEntry,
+    ModelCall,
+    ModelCallDetail,
+    ModelCallInfo,
+    TranscriptMessage,
+    Waiting,
+)
 from repertory.runtime.reader import Reader
 from repertory.runtime.stores import Store, open_store
 
-_PAGE = 1024
+__all__ = ["JournalEntry", "ModelCall", "Persistence", "TranscriptMessage"]
 
-
-class JournalEntry(msgspec.Struct, frozen=True):
-    position: int
-    at: float
-    fact: Any
-
-    @property
-    def type(self) -> str:
-        tag: str = self.fact.__struct_config__.tag
-        return tag
-
-
-class TranscriptMessage(msgspec.Struct, frozen=True):
-    position: int
-    """Shared by an assistant message and the results of its calls."""
-    message: Message
-
-    @property
-    def role(self) -> str:
-        return self.message.role
-
-    @property
-    def text(self) -> str:
-        return self.message.text
-
-    @property
-    def calls(self) -> list[Call]:
-        return self.message.calls
-
-    @property
-    def incomplete(self) -> bool:
-        return self.message.incomplete
-
-
-class ModelCall(msgspec.Struct, frozen=True):
-    position: int
-    at: float
-    manifest: Manifest
-    setup: Setup
-    request: bytes
-    """The JSON body, rebuilt from the store."""
-    exact: bool
-    """False if this release renders the same input to other bytes than were sent."""
+T = TypeVar("T")
 
 
 class Persistence:
-    """Methods block. To page, pass the last item's `position` as `after`."""
+    """Methods block. To page, pass the last item's `position`, or its `address`, as `after`."""
 
     def __init__(self, store: str | os.PathLike[str] | Store) -> None:
         self._store = open_store(store, readonly=True)
@@ -91,19 +58,103 @@ class Persistence:
         if not self._borrowed:
             self._store.close()
 
-    def head(self, address: str) -> int:
-        """The number of facts in an address's journal."""
-        return self._reader.head(check_address(address))
+    # The whole store
+
+    def addresses(
+        self,
+        prefix: str = "",
+        status: str | None = None,
+        kind: str | None = None,
+        after: str | None = None,
+        limit: int | None = 100,
+    ) -> list[AddressInfo]:
+        """In order. `prefix` is like `support/` or `support/al`; children are listed under `~`."""
+        _check_texts(prefix, after)
+        return _page(addresses.addresses(self._reader, prefix, status, kind, after), limit)
+
+    def definitions(self) -> dict[str, str]:
+        """The name and kind of each definition that hosts have sent to."""
+        return dict(addresses.names(self._reader))
+
+    def pending(self, prefix: str = "", after: str | None = None, limit: int | None = 100) -> list[Waiting]:
+        """All approvals and resolutions, children's among them. `limit` counts addresses."""
+        _check_texts(prefix, after)
+        return [
+            each for page in _page(addresses.pending(self._reader, prefix, after), limit) for each in page
+        ]
+
+    # One address, with redacted parameters hidden
+
+    def address(self, address: str) -> AddressDetail:
+        return addresses.detail(self._reader, check_address(address))
+
+    def executions(
+        self, address: str, after: int | None = None, limit: int | None = 100, newest_first: bool = False
+    ) -> list[ExecutionInfo]:
+        return _page(self._journal(address).executions(_position(after), newest_first), limit)
+
+    def execution(self, address: str, execution_id: str) -> ExecutionInfo:
+        return self._journal(address).execution(check_id(execution_id, "an execution id", 64))
+
+    def timeline(
+        self, address: str, execution_id: str, after: int | None = None, limit: int | None = None
+    ) -> list[JournalEntry]:
+        """The facts of one execution."""
+        start = _start(after)
+        found = self._journal(address).timeline(check_id(execution_id, "an execution id", 64))
+        return _page((entry for entry in found if entry.position >= start), limit)
+
+    def children(
+        self, address: str, execution_id: str | None = None, after: int | None = None, limit: int | None = 100
+    ) -> list[ChildInfo]:
+        """What an address, or one of its executions, asked of children."""
+        if execution_id is None:
+            among = journal.entries(self._reader, check_address(address), _start(after))
+        else:
+            among = iter(self.timeline(address, execution_id, after))
+        return _page(journal.children(self._reader, among), limit)
+
+    def usage(self, address: str) -> Usage:
+        """Of all its executions, and of their children that have ended. This reads the whole journal."""
+        return self._journal(address).usage()
+
+    def manifests(
+        self, address: str, after: int | None = None, limit: int | None = 100, newest_first: bool = False
+    ) -> list[ModelCallInfo]:
+        """The model calls, without their bodies."""
+        among = journal.walk(self._reader, check_address(address), _position(after), newest_first)
+        found = _page(model_calls.manifests(among), limit)
+        return [model_calls.describe(self._reader, address, entry)[0] for entry in found]
+
+    def model_call(self, address: str, position: int | None = None) -> ModelCallDetail:
+        """What one call, by default the last, sent and left out, and how it differs from the one before."""
+        return model_calls.detail(self._reader, check_address(address), _position(position))
+
+    # One address, exactly as stored
+
+    def request(self, address: str, position: int | None = None) -> ModelCall:
+        entry = model_calls.find(self._reader, check_address(address), _position(position))
+        return model_calls.rebuilt(self._reader, Shelves(address, self._reader), entry)
+
+    def model_calls(
+        self, address: str, after: int | None = None, limit: int | None = None
+    ) -> list[ModelCall]:
+        among = journal.entries(self._reader, check_address(address), _start(after))
+        shelves = Shelves(address, self._reader)
+        found = _page(model_calls.manifests(among), limit)
+        return [model_calls.rebuilt(self._reader, shelves, entry) for entry in found]
 
     def journal(self, address: str, after: int | None = None, limit: int | None = None) -> list[JournalEntry]:
-        start = _start(after, limit)
-        return list(self._entries(address, start, None if limit is None else start + limit))
+        start = _start(after)
+        stop = None if _limit(limit) is None else start + (limit or 0)
+        return list(journal.entries(self._reader, check_address(address), start, stop))
 
     def transcript(
         self, address: str, after: int | None = None, limit: int | None = None
     ) -> list[TranscriptMessage]:
         """The conversation since it was last cleared. A reply whose calls are still open comes last."""
-        start, state = _start(after, limit), self._state(address)
+        start, limit = _start(after), _limit(limit)
+        state = addresses.state_of(self._reader, check_address(address))
         if not isinstance(state, AgentState):
             return []
         extent = state.extent(CONVERSATION)
@@ -119,43 +170,48 @@ class Persistence:
             found.append(TranscriptMessage(extent.stop, state.turn.reply))
         return found
 
-    def model_calls(
-        self, address: str, after: int | None = None, limit: int | None = None
-    ) -> list[ModelCall]:
-        shelves, calls = Shelves(address, self._reader), []
-        entries = self._entries(address, _start(after, limit), None)
-        for entry in islice((each for each in entries if type(each.fact) is Manifest), limit):
-            setup, body = rebuild(shelves, self._reader, entry.fact)
-            calls.append(
-                ModelCall(
-                    entry.position, entry.at, entry.fact, setup, body, digest(body) == entry.fact.digest
-                )
-            )
-        return calls
+    def export(self, address: str) -> list[dict[str, Any]]:
+        """The conversation in Chat Completions form, without a reply whose calls are still open."""
+        messages = [each.message for each in self.transcript(address)]
+        return history.to_chat(messages[:-1] if messages and messages[-1].calls else messages)
+
+    def head(self, address: str) -> int:
+        """The number of facts in an address's journal."""
+        return self._reader.head(check_address(address))
 
     def execution_at(self, address: str, position: int | None = None) -> str:
         """The execution that was started last before a position of the journal."""
-        stop = self.head(address) if position is None else position
-        for end in range(stop, 0, -64):
-            for fact in reversed(self._reader.items(address, JOURNAL, max(end - 64, 0), end)):
-                if isinstance(fact, facts.Started | facts.Retried):
-                    return fact.execution_id
+        for entry in journal.backwards(self._reader, check_address(address), _position(position)):
+            if isinstance(entry.fact, facts.Started | facts.Retried):
+                return entry.fact.execution_id
         return ""
 
-    def _state(self, address: str) -> Any:
-        header = self._reader.header(check_address(address))
-        return header and self._reader.fold(address, KINDS[header.kind])[0]
-
-    def _entries(self, address: str, start: int, stop: int | None) -> Iterator[JournalEntry]:
-        head, stream = self.head(address), layout.stream_key(address, JOURNAL)
-        stop = head if stop is None else min(stop, head)
-        for page in range(start, stop, _PAGE):
-            for position, data in enumerate(self._store.read(stream, page, min(page + _PAGE, stop)), page):
-                fact = self._reader.open(data, f"journal record {position} of {address}")
-                yield JournalEntry(position, sealed_at(data), fact)
+    def _journal(self, address: str) -> Journal:
+        return Journal(self._reader, check_address(address))
 
 
-def _start(after: int | None, limit: int | None) -> int:
-    if not isinstance(after, int | None) or not isinstance(limit, int | None) or (limit or 0) < 0:
-        raise InputError("after is a position and limit a count, zero or more")
+def _page(found: Iterable[T], limit: int | None) -> list[T]:
+    return list(islice(found, _limit(limit)))
+
+
+def _limit(limit: int | None) -> int | None:
+    if not isinstance(limit, int | None) or not 0 <= (limit or 0) < 2**62:
+        raise InputError(f"limit is a count, zero or more, not {limit!r:.80}")
+    return limit
+
+
+def _position(position: int | None) -> int | None:
+    if not isinstance(position, int | None) or abs(position or 0) >= 2**62:
+        raise InputError(f"a position is a whole number, not {position!r:.80}")
+    return position
+
+
+def _start(after: int | None) -> int:
+    after = _position(after)
     return 0 if after is None else max(after + 1, 0)
+
+
+def _check_texts(prefix: str, after: str | None) -> None:
+    for what, text in (("prefix", prefix), ("after", after or "")):
+        if text != "":
+            check_id(text, what, 400)

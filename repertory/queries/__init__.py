@@ -1,0 +1,1 @@
+"""What `Persistence` reads. Every function blocks, and none needs a definition."""
