@@ -130,7 +130,9 @@ def _entries(history: Any) -> Iterable[tuple[int, Any]]:
             raise InputError(f"the history is not UTF-8: {error}") from None
     if isinstance(history, str):
         values = list(_json_values(history.removeprefix("\ufeff")))
-        if len(values) != 1 or (isinstance(values[0][1], dict) and "messages" not in values[0][1]):
+        if not values:
+            raise InputError("the history's text is empty; for no history, pass [] or nothing")
+        if len(values) > 1 or (isinstance(values[0][1], dict) and "messages" not in values[0][1]):
             return values
         history = values[0][1]
     if isinstance(history, Mapping) and "messages" in history:  # a request body, or a fine-tuning example

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Annotated, Any, TypedDict, Unpack, overload
@@ -70,8 +70,10 @@ class Tool(Operation):
         self.filters = tuple(options.get("filters", ()))
         if inspect.iscoroutinefunction(self.requires_approval):
             raise DefinitionError(f"the approval predicate of {self.name} must be a plain, quick function")
-        if self.max_concurrency is not None and self.max_concurrency < 1:
-            raise DefinitionError(f"max_concurrency of {self.name} must be at least 1")
+        for limit in ("max_concurrency", "max_result_chars"):
+            value = getattr(self, limit)
+            if (type(value) is not int or value < 1) and (limit, value) != ("max_concurrency", None):
+                raise DefinitionError(f"{limit} of {self.name} must be a positive integer, not {value!r}")
         if stray := set(self.redact) - parameters.get("properties", {}).keys():
             raise DefinitionError(f"{self.name} has no parameter {min(stray)!r} to redact")
 
@@ -198,6 +200,15 @@ def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], Funct
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Give a tool options. A function that needs none can be listed in `tools=` as it is."""
     return partial(FunctionTool, **options) if function is None else FunctionTool(function, **options)
+
+
+def by_name(tools: Iterable[Tool], owner: str) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for each in tools:
+        for name in (each.name, *each.aliases):
+            if named.setdefault(name, each) is not each:
+                raise DefinitionError(f"{owner} has two tools named {name!r}")
+    return named
 
 
 def arguments_in(text: str) -> dict[str, Any]:
