@@ -13,7 +13,14 @@ from repertory.actors.definition import Services
 from repertory.actors.state import RUNNING, CallState, S
 from repertory.codecs.addresses import CHILD, check_address, name_of
 from repertory.codecs.commands import Pending, Standing, Submit
-from repertory.codecs.errors import CallFailedError, Failure, InputError, ToolError, describe
+from repertory.codecs.errors import (
+    CallFailedError,
+    Failure,
+    InputError,
+    OutcomeUnknownError,
+    ToolError,
+    describe,
+)
 from repertory.codecs.facts import CallEnded, CallNotPerformed, CallStarted, CallUnknown, LateResult
 from repertory.codecs.text import clean_text
 from repertory.codecs.values import plain, seconds
@@ -147,13 +154,13 @@ def drive(
             step.cancel(call.id)
             step.emit(CallEnded(call.id, error=f"{operation.name} timed out."))
             return None
-        step.emit(_unknown(step, call, operation, "it timed out, and may still finish"))
+        step.emit(_unknown(step.address, call, operation, "it timed out, and may still finish"))
     elif call.phase != "started" or (operation.idempotent and call.attempt < _MOST_ATTEMPTS):
         return _start(step, services, call, operation, arguments, screen)
     elif operation.reconcile is not None and call.attempt < _MOST_ATTEMPTS:
         return _reconcile(step, services, call, operation, arguments, screen)
     else:
-        step.emit(_unknown(step, call, operation, "its process stopped while it ran"))
+        step.emit(_unknown(step.address, call, operation, "its process stopped while it ran"))
     return drive(step, services, call, operation, arguments, screen)
 
 
@@ -178,7 +185,7 @@ def abandon(step: Step[S], reason: str) -> None:
     for call in step.state.execution.calls.values():
         stop(step, call)
         if call.phase == "started":
-            step.emit(_unknown(step, call, None, reason))
+            step.emit(_unknown(step.address, call, None, reason))
 
 
 def stop(step: Step[Any], call: CallState) -> None:
@@ -190,12 +197,10 @@ def next_round(call: CallState) -> int:
     return call.pending.round + 1 if call.pending else 1
 
 
-def _unknown(step: Step[Any], call: CallState, operation: Operation | None, why: str) -> CallUnknown:
+def _unknown(address: str, call: CallState, operation: Operation | None, why: str) -> CallUnknown:
     shown = operation.shown(call) if operation else None
     reason = f"the outcome of {call.name} is unknown: {why}"
-    return CallUnknown(
-        Pending(call.id, call.name, shown, "resolution", step.address, reason, next_round(call))
-    )
+    return CallUnknown(Pending(call.id, call.name, shown, "resolution", address, reason, next_round(call)))
 
 
 def _pools(step: Step[Any], operation: Operation, function: Callable[..., Any]) -> list[Pool]:
@@ -219,7 +224,10 @@ def _start(
             step.past(due)
         ctx = context_for(step, services, call.id)
         step.run(
-            call.id, partial(_attempt, operation, arguments, ctx, call.attempt, screen), pools, lingers=True
+            call.id,
+            partial(_attempt, operation, arguments, ctx, call, call.attempt, screen),
+            pools,
+            lingers=True,
         )
     return RUNNING
 
@@ -228,23 +236,28 @@ async def _attempt(
     operation: Operation,
     arguments: Any,
     ctx: ToolContext,
+    call: CallState,
     attempt: int,
     screen: Screen | None,
     effect: Effect,
 ) -> Finished:
     ctx._enter(effect)
-    call_id, sends = ctx.idempotency_key, []
+    call_id, sends, in_doubt = ctx.idempotency_key, [], False
     try:
         value = await effect.call(operation.bind(operation.function, ctx, arguments))
     except ToolError as error:
         result = CallEnded(call_id, error=clean_text(str(error)))
+        in_doubt = isinstance(error, OutcomeUnknownError) and not operation.idempotent
     except BaseException as error:
         effect.raise_if_interrupted(error)
         result = _failed(call_id, f"{operation.name} raised {describe(error)}", error)
     else:
         result = _returned(operation, call_id, value)
         sends = ctx._sends if result.failure is None else []
-    return Finished(attempt, await screen(result) if screen else result, sends)
+    result = await screen(result) if screen else result
+    if in_doubt:
+        return Finished(attempt, _unknown(ctx.address, call, operation, result.error or "it could not tell"))
+    return Finished(attempt, result, sends)
 
 
 def _returned(operation: Operation, call_id: str, value: Any) -> CallEnded:
@@ -268,7 +281,7 @@ def _reconcile(
 ) -> Standing:
     reconcile, attempt = operation.reconcile, call.attempt
     assert reconcile is not None
-    ctx, unknown = context_for(step, services, call.id), _unknown(step, call, operation, "")
+    ctx, unknown = context_for(step, services, call.id), _unknown(step.address, call, operation, "")
 
     def still_unknown(why: str) -> Finished:
         return Finished(attempt, CallUnknown(replace(unknown.pending, reason=unknown.pending.reason + why)))
@@ -277,6 +290,8 @@ def _reconcile(
         ctx._enter(effect)
         try:
             found = await effect.call(operation.bind(reconcile, ctx, arguments))
+        except OutcomeUnknownError:
+            return still_unknown("reconcile could not tell either")
         except ToolError as error:
             result = CallEnded(ctx.idempotency_key, error=clean_text(str(error)))
         except BaseException as error:

@@ -39,6 +39,7 @@ class ModelFailed(Record, tag="model_failed"):
     at: float
     retry_at: float | None = None
     usage: Usage | None = None
+    tries: int = 1  # how many of its model's tries it used up
 
 
 class WindowLearned(Record, tag="window_learned"):

@@ -146,6 +146,10 @@ class ToolError(RepertoryError, code="tool_error"):
     """Raised by a tool to tell the model what went wrong. The execution goes on."""
 
 
+class OutcomeUnknownError(ToolError, code="outcome_unknown"):
+    """Raised by a tool that cannot tell whether it took effect. Unless it is idempotent, a person is asked."""
+
+
 class CallFailedError(RepertoryError, code="call_failed"):
     """A tool or action raised an unexpected exception, or returned what cannot be stored."""
 

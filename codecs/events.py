@@ -15,7 +15,7 @@ class Event(Value, tag_field="type"):
 
 
 class TextDelta(Event, tag="text_delta"):
-    """When `attempt` rises within one `model_call`, drop what the earlier attempt gave."""
+    """Provisional. When `model_call` or `attempt` changes, the text begins again."""
 
     text: str
     model_call: str

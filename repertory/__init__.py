@@ -1,6 +1,7 @@
 """Durable LLM agents and workflows, as actors in your own process."""
 
 from repertory.actors.agent.definition import Agent
+from repertory.actors.agent.mcp import MCPServer
 from repertory.actors.agent.tools import tool
 from repertory.actors.calls import NOT_PERFORMED, ToolContext
 from repertory.actors.filters import Filters
@@ -23,6 +24,7 @@ __all__ = [
     "Filters",
     "Future",
     "Limits",
+    "MCPServer",
     "OpenAIChat",
     "OpenAIResponses",
     "Persistence",

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import Context, copy_context
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeVar, cast
 
 from repertory.codecs.commands import Create, Mail, Notice, Submit
 from repertory.codecs.errors import (
@@ -35,6 +35,13 @@ Committed = Callable[[RepertoryError | None], None]
 
 _ACTORS_A_ROUND = 64  # then the loop serves sockets, and the writer gets a group to work on
 _IDLE_SECONDS = 300.0
+
+
+class Resource(Protocol):
+    async def close(self) -> None: ...
+
+
+R = TypeVar("R", bound=Resource)
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,7 @@ class Shell:
         self.closing = False
         self.stopped: RepertoryError | None = None
         self._pools: dict[object, Pool] = {}
+        self._resources: dict[object, Resource] = {}
         self._idle: OrderedDict[str, float] = OrderedDict()
         self._sweep: asyncio.TimerHandle | None = None
         self._ready: list[Actor] = []
@@ -271,6 +279,12 @@ class Shell:
             self._pools[owner] = Pool(limit)
         return self._pools[owner]
 
+    def resource(self, owner: object, make: Callable[[], R]) -> R:
+        """What effects share, such as a connection: made once, and closed with the system."""
+        if owner not in self._resources:
+            self._resources[owner] = make()
+        return cast(R, self._resources[owner])
+
     # Eviction
 
     def rested(self, actor: Actor) -> None:
@@ -313,7 +327,7 @@ class Shell:
             tasks = self._stop(ClosedError("the system closed; accepted work goes on when it is next opened"))
         if tasks:
             await asyncio.wait(tasks, timeout=1)
-        await self.http.close()
+        await asyncio.gather(self.http.close(), *[each.close() for each in self._resources.values()])
         await self.world.in_thread("commit", self.store.close)  # after any commit still in flight
 
     def deposed_by(self, error: BaseException) -> bool:

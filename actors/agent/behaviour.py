@@ -19,6 +19,7 @@ from repertory.actors.agent.model_calls import Answered, ModelCalls, Planned, in
 from repertory.actors.agent.state import APPLIERS, AgentState
 from repertory.actors.agent.tool_calls import Fetched, ToolCalls
 from repertory.actors.agent.tools import redacted
+from repertory.actors.agent.toolsets import ToolLoader
 from repertory.actors.definition import Services
 from repertory.actors.executions import Executions
 from repertory.actors.filters import screening
@@ -59,6 +60,7 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
         if definition is not None:
             self.model = ModelCalls(services, definition)
             self.calls = ToolCalls(services, definition)
+            self._loader = ToolLoader(definition.name, definition.tools, self.calls.offer)
             self._filters = {"": services.filters, definition.name: definition.filters}
 
     def screen(self, world: World, submit: Submit) -> Awaitable[Submit] | None:
@@ -72,6 +74,8 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
                 self.end(step)
                 return None
             record(step, facts.InputEntered(input_message(submit)))
+        if self._loader.sets and (loading := self._loader.load(step)):
+            return loading
         if turn.reply is not None:
             if standing := self.calls.drive(step):
                 return standing

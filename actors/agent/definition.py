@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from repertory.actors.agent.budget import estimate_tokens
 from repertory.actors.agent.output import OutputType
 from repertory.actors.agent.policy import ContextPolicy
-from repertory.actors.agent.tools import FunctionTool, Tool, ToolOptions
+from repertory.actors.agent.tools import FunctionTool, Tool, ToolOptions, by_name
+from repertory.actors.agent.toolsets import ToolSet
 from repertory.actors.definition import Definition, Services
 from repertory.actors.filters import Filters
 from repertory.actors.models import Model, model_from
@@ -39,7 +40,7 @@ class Agent(Definition[Output]):
     _: KW_ONLY
     instructions: str | Callable[..., Any] = ""
     """Text, or a function from a `ToolContext` to text."""
-    tools: Sequence[Tool | Callable[..., Any]] = ()
+    tools: Sequence[Tool | ToolSet | Callable[..., Any]] = ()
     output_type: type[Output] | None = None
     description: str = ""
     """Shown to a model that can delegate or hand off to this agent."""
@@ -79,7 +80,7 @@ class Agent(Definition[Output]):
 
     @cached_property
     def tools_by_name(self) -> Mapping[str, Tool]:
-        """Aliases included."""
+        """Aliases included; the tools of a set are not."""
         return by_name([each for each in self.tools if isinstance(each, Tool)], self.name)
 
     @cached_property
@@ -133,15 +134,6 @@ def models_from(models: Models) -> Sequence[Model]:
     return tuple(map(model_from, listed))  # type: ignore[arg-type]
 
 
-def by_name(tools: Iterable[Tool], owner: str) -> dict[str, Tool]:
-    named: dict[str, Tool] = {}
-    for each in tools:
-        for name in (each.name, *each.aliases):
-            if named.setdefault(name, each) is not each:
-                raise DefinitionError(f"{owner} has two tools named {name!r}")
-    return named
-
-
 def submit_to_model(message: Any) -> Submit:
     """Text, a file, or a list of both."""
     if isinstance(message, str):
@@ -165,7 +157,7 @@ def _file(file: File) -> File:
     return File(bytes(file.data), file.media_type, plain(str(file.name), "a file's name"))
 
 
-def _as_tool(candidate: Any) -> Tool:
+def _as_tool(candidate: Any) -> Tool | ToolSet:
     if isinstance(candidate, Definition):
         raise DefinitionError(f"to delegate to {candidate.name}, list {candidate.name}.as_tool()")
-    return candidate if isinstance(candidate, Tool) else FunctionTool(candidate)
+    return candidate if isinstance(candidate, Tool | ToolSet) else FunctionTool(candidate)

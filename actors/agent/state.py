@@ -133,7 +133,7 @@ def _model_failed(state: AgentState, fact: facts.ModelFailed) -> None:
         return
     if not turn.failures:
         turn.failing_since = fact.at
-    turn.failures, turn.retry_at, turn.cause = turn.failures + 1, fact.retry_at, fact.failure.message
+    turn.failures, turn.retry_at, turn.cause = turn.failures + fact.tries, fact.retry_at, fact.failure.message
 
 
 def _window_learned(state: AgentState, fact: facts.WindowLearned) -> None:

@@ -40,7 +40,10 @@ class Fetched(msgspec.Struct):
 class ToolCalls:
     def __init__(self, services: Services, agent: Agent[Any]) -> None:
         self._services, self._agent = services, agent
-        self.tools: Mapping[str, Tool] = agent.tools_by_name
+        self.offer(agent.tools_by_name)
+
+    def offer(self, tools: Mapping[str, Tool]) -> None:
+        self.tools = tools
         self.specs = tuple(each.spec for each in dict.fromkeys(self.tools.values()))
         self.redacting = {name for name, each in self.tools.items() if each.redact}
 
