@@ -1,0 +1,1 @@
+"""Handoffs: one conversation, owned by one agent at a time."""

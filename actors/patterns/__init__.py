@@ -1,0 +1,1 @@
+"""Ways for agents to work together, each a plain composition of agents and a workflow."""
