@@ -49,7 +49,7 @@ def on_report(step: Step[S], report: Report) -> None:
     if report.outcome.ended:
         step.emit(ChildEnded(report.request, replace(report.outcome, context=None)))
     else:
-        step.emit(ChildStood(report.request, report.position, report.outcome.standing))
+        step.emit(ChildStood(report.request, report.position, report.outcome.standing, report.outcome.usage))
 
 
 def on_refused(step: Step[S], submit: Submit, refusal: Failure) -> None:

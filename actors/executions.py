@@ -17,6 +17,7 @@ from repertory.codecs.addresses import name_of, short_hash
 from repertory.codecs.commands import Outcome, Overview, Pending, Standing, Submit
 from repertory.codecs.errors import Failure, RefusedError
 from repertory.codecs.events import Event
+from repertory.codecs.handoff import Transfer
 from repertory.codecs.messages import Usage
 from repertory.codecs.values import canonical_json, digest
 from repertory.runtime import outbox
@@ -95,14 +96,21 @@ class Executions(Behaviour[S], Generic[S, D]):
 
     # Ending and resting
 
-    def end(self, step: Step[S], output: Any = None, failure: Failure | None = None, note: str = "") -> None:
+    def end(
+        self,
+        step: Step[S],
+        output: Any = None,
+        failure: Failure | None = None,
+        note: str = "",
+        transfer: Transfer | None = None,
+    ) -> None:
         """End the current execution, and start the next."""
         execution = step.state.execution
         if failure is not None:
             calls.abandon(step, failure.message)
             self.wind_up(step, failure)
         children.cancel_all(step)
-        self._close(step, execution.accepted, execution.usage, output, failure, note)
+        self._close(step, execution.accepted, execution.usage, output, failure, note, transfer)
         step.actor.broken = ""
         self._begin(step)
 
@@ -114,6 +122,7 @@ class Executions(Behaviour[S], Generic[S, D]):
         output: Any,
         failure: Failure | None,
         note: str = "",
+        transfer: Transfer | None = None,
     ) -> None:
         execution_id, submit = accepted.execution_id, accepted.submit
         standing = Standing("completed", note) if note else _COMPLETED
@@ -122,7 +131,9 @@ class Executions(Behaviour[S], Generic[S, D]):
                 "cancelled" if isinstance(failure.error(), errors.CancelledError) else "failed"
             )
         agent = self.answerer(step.state)
-        outcome = Outcome(step.address, execution_id, standing, output, usage, submit.context, agent, failure)
+        outcome = Outcome(
+            step.address, execution_id, standing, output, usage, submit.context, agent, failure, transfer
+        )
         step.emit(facts.Ended(outcome, accepted.fingerprint))
         step.remember(execution_id)
         step.settle(execution_id, outcome)

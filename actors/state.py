@@ -42,6 +42,7 @@ class Child(msgspec.Struct):
     position: int = 0
     standing: Standing = RUNNING
     answered: dict[str, int] = {}  # call id: round, for decisions that the child has yet to report on
+    usage: Usage = Usage()  # the part of its usage that its parent has counted
 
 
 class Execution(msgspec.Struct):
@@ -182,14 +183,15 @@ def _child_asked(state: ExecutionsState, fact: facts.ChildAsked) -> None:
 
 def _child_stood(state: ExecutionsState, fact: facts.ChildStood) -> None:
     child = state.execution.children[fact.request]
-    child.position, child.standing = fact.position, fact.standing
+    state.execution.usage += fact.usage - child.usage
+    child.position, child.standing, child.usage = fact.position, fact.standing, fact.usage
     still = {(pending.call_id, pending.round) for pending in fact.standing.pending}
     child.answered = dict(answer for answer in child.answered.items() if answer in still)
 
 
 def _child_ended(state: ExecutionsState, fact: facts.ChildEnded) -> None:
-    del state.execution.children[fact.request]
-    state.execution.usage += fact.outcome.usage
+    child = state.execution.children.pop(fact.request)
+    state.execution.usage += fact.outcome.usage - child.usage
 
 
 def _delivered(state: ExecutionsState, fact: Delivered) -> None:

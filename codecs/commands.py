@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from repertory.codecs.context import Edit, Item
 from repertory.codecs.errors import Failure
+from repertory.codecs.handoff import Seat, Transfer
 from repertory.codecs.messages import File, Text, Usage
 from repertory.codecs.record import Record, Value
 
@@ -56,6 +57,7 @@ class Outcome(Record, tag="outcome"):
     context: Any = None
     agent: str = ""  # who answered, where that is not the address's own definition
     failure: Failure | None = None
+    transfer: Transfer | None = None  # to a handoff runner, in place of an output
 
     @property
     def ended(self) -> bool:
@@ -96,6 +98,8 @@ class Submit(Record, tag="submit"):
     execution_id: str = ""  # reserved by a parent
     parent: Parent | None = None
     chain: tuple[str, ...] = ()  # its ancestors, from the host's address down
+    seat: Seat | None = None  # from a handoff runner
+    resumes: str = ""  # an agent's last execution: if that failed, this one goes on from where it stopped
 
     @property
     def only_edits(self) -> bool:

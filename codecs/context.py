@@ -34,6 +34,7 @@ class Item(Record, tag="item"):
     required: bool = False
     origin: str = ""  # the address that first held it, if another did
     sources: tuple[Span, ...] = ()  # what a summary was made from, or where `origin` keeps the item
+    before: int | None = None  # if carried: the item of its holder's own conversation that it precedes
     redact: dict[str, tuple[str, ...]] = {}  # by tool, the parameters that listings hide
 
 

@@ -52,6 +52,13 @@ class ToolResult(Event, tag="tool_result"):
     position: int | None = None
 
 
+class HandedOff(Event, tag="handed_off"):
+    source: str
+    target: str
+    responsibility: str
+    position: int | None = None
+
+
 class ApprovalNeeded(Event, tag="approval_needed"):
     pending: Pending
     position: int | None = None

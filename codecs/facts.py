@@ -4,6 +4,7 @@ from typing import Any
 
 from repertory.codecs.commands import Decide, Outcome, Pending, Standing, Submit
 from repertory.codecs.errors import Failure
+from repertory.codecs.messages import Usage
 from repertory.codecs.record import Record
 
 
@@ -102,6 +103,7 @@ class ChildStood(Record, tag="child_stood"):
     request: str
     position: int
     standing: Standing
+    usage: Usage = Usage()  # so far
 
 
 class ChildEnded(Record, tag="child_ended"):

@@ -1,6 +1,9 @@
 """Provider-neutral messages, and what goes into and comes out of one model call."""
 
+import operator
 from typing import Any, Literal
+
+from msgspec.structs import astuple
 
 from repertory.codecs.record import Record, Value
 
@@ -75,6 +78,9 @@ class Usage(Value):
             self.model_calls + other.model_calls,
             self.tool_calls + other.tool_calls,
         )
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.sub, astuple(self), astuple(other)))
 
 
 class ToolSpec(Value):

@@ -5,8 +5,10 @@ from repertory.actors.agent.mcp import MCPServer
 from repertory.actors.agent.tools import tool
 from repertory.actors.calls import NOT_PERFORMED, ToolContext
 from repertory.actors.filters import Filters
+from repertory.actors.handoff.definition import Handoff, HandoffRunner
 from repertory.actors.models import Anthropic, OpenAIChat, OpenAIResponses
 from repertory.codecs.errors import RepertoryError, ToolError
+from repertory.codecs.handoff import HandoffPolicy
 from repertory.codecs.messages import File
 from repertory.persistence import Persistence
 from repertory.ref import Ref
@@ -23,6 +25,9 @@ __all__ = [
     "File",
     "Filters",
     "Future",
+    "Handoff",
+    "HandoffPolicy",
+    "HandoffRunner",
     "Limits",
     "MCPServer",
     "OpenAIChat",

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from repertory.actors.agent import history
 from repertory.actors.agent.shelves import Shelves
 from repertory.actors.agent.state import AgentState
+from repertory.actors.handoff.state import RunnerState
 from repertory.codecs import facts
 from repertory.codecs.addresses import check_address, check_id
 from repertory.codecs.context import CONVERSATION
@@ -155,9 +156,12 @@ class Persistence:
         """The conversation since it was last cleared. A reply whose calls are still open comes last."""
         start, limit = _start(after), _limit(limit)
         state = addresses.state_of(self._reader, check_address(address))
-        if not isinstance(state, AgentState):
+        if isinstance(state, AgentState):
+            extent, reply = state.extent(CONVERSATION), state.turn.reply
+        elif isinstance(state, RunnerState):
+            extent, reply = state.conversation, None
+        else:
             return []
-        extent = state.extent(CONVERSATION)
         start = max(start, extent.start)
         stop = extent.stop if limit is None else min(extent.stop, start + limit)
         found: list[TranscriptMessage] = []
@@ -166,8 +170,8 @@ class Persistence:
             if limit is not None and len(found) >= limit:
                 return found
             found += [TranscriptMessage(position, message) for message in item.messages]
-        if state.turn.reply is not None and start <= extent.stop and (limit is None or len(found) < limit):
-            found.append(TranscriptMessage(extent.stop, state.turn.reply))
+        if reply is not None and start <= extent.stop and (limit is None or len(found) < limit):
+            found.append(TranscriptMessage(extent.stop, reply))
         return found
 
     def export(self, address: str) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ where the turn is          what is owed                        until
 -------------------------  ----------------------------------  ---------------------------
 input not entered          apply its edits, enter it           at once
 a reply's calls are open   gate and run them (tool_calls.py)   all have ended; enter results
+its one call is a handoff  end with a transfer (transfer.py)   at once
 otherwise                  plan and send (model_calls.py)      a reply: calls, or the output
 """
 
@@ -13,9 +14,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from repertory.actors.agent import tool_calls
+from repertory.actors.agent import tool_calls, transfer
 from repertory.actors.agent.definition import Agent
 from repertory.actors.agent.model_calls import Answered, ModelCalls, Planned, input_message, record
+from repertory.actors.agent.shelves import NotInMemory
 from repertory.actors.agent.state import APPLIERS, AgentState
 from repertory.actors.agent.tool_calls import Fetched, ToolCalls
 from repertory.actors.agent.tools import redacted
@@ -23,7 +25,7 @@ from repertory.actors.agent.toolsets import ToolLoader
 from repertory.actors.definition import Services
 from repertory.actors.executions import Executions
 from repertory.actors.filters import screening
-from repertory.actors.state import CallState
+from repertory.actors.state import RUNNING, CallState
 from repertory.codecs import agent as facts
 from repertory.codecs import errors
 from repertory.codecs.commands import Create, Decide, Standing, Submit
@@ -77,19 +79,29 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
         if self._loader.sets and (loading := self._loader.load(step)):
             return loading
         if turn.reply is not None:
+            try:
+                handing_over = transfer.requested(step, submit.seat) if submit.seat else None
+            except NotInMemory:
+                return RUNNING
             if standing := self.calls.drive(step):
                 return standing
             if failure := tool_calls.failure_among(step.state):
                 raise failure.error()
             self._enter_results(step)
+            if handing_over is not None:
+                self.end(step, transfer=handing_over)
+                return None
         if not turn.asking:
             _check_limits(step.state, definition)
-        return self.model.ask(step, self.calls.specs)
+        offers = submit.seat.offers if submit.seat else ()
+        return self.model.ask(step, (*self.calls.specs, *map(transfer.spec_of, offers)))
 
     def wind_up(self, step: Step[AgentState], failure: Failure) -> None:
         state = step.state
         streamed = self.model.cancel(step) if self.definition else ""
-        if state.turn.reply is not None:
+        if state.turn.input_at is None and state.execution.submit.parent:  # which sends its edits only once
+            self._apply_edits(step, state.execution.submit)
+        elif state.turn.reply is not None:
             self._enter_results(step)
         elif streamed and state.turn.asking and state.manifest is not None:
             partial = Message("assistant", (Text(clean_text(streamed)),), incomplete=True)

@@ -89,6 +89,7 @@ class Draft(msgspec.Struct):
     required: set[tuple[str, int]]
     input_at: int
     carried_at: int
+    carried_before: dict[int, int]
     reasoning_from: int
     previous: Manifest | None
     ratio: float
@@ -124,6 +125,8 @@ class Planner:
             required.add((CONVERSATION, turn.exchange_at))
         if state.carried_at == turn.input_at:  # only in the execution that the handoff started
             required.update((CARRIED, position) for position in state.carried_required)
+        if submit.seat is not None and submit.seat.request_at is not None:
+            required.add((CONVERSATION, submit.seat.request_at))
         if previous is not None and previous.summary_until is not None:
             previous = None
         learned = state.windows.get(self.window_key)
@@ -133,6 +136,7 @@ class Planner:
             required,
             turn.input_at,
             state.carried_at,
+            dict(state.carried_before),
             state.reasoning_from,
             previous,
             state.ratio,
@@ -302,11 +306,14 @@ def _in_order(runs: dict[str, list[tuple[int, int]]], draft: Draft) -> tuple[Spa
         return tuple([Span(CONVERSATION, start, stop) for start, stop in runs[CONVERSATION]])
     carried_at = draft.carried_at if CARRIED in runs else 0
     added_at = draft.input_at if ADDED in runs else carried_at
-    order: list[tuple[str, float, float]] = [
-        (KNOWLEDGE, 0, math.inf),
-        (SUMMARY, 0, math.inf),
-        (CONVERSATION, 0, carried_at),
-        (CARRIED, 0, math.inf),
+    order: list[tuple[str, float, float]] = [(KNOWLEDGE, 0, math.inf), (SUMMARY, 0, math.inf)]
+    own = carried = 0
+    for own_stop, carried_stop in sorted(draft.carried_before.items()) if CARRIED in runs else ():
+        order += [(CONVERSATION, own, own_stop), (CARRIED, carried, carried_stop)]
+        own, carried = own_stop, carried_stop
+    order += [
+        (CONVERSATION, own, carried_at),
+        (CARRIED, carried, math.inf),
         (CONVERSATION, carried_at, added_at),
         (ADDED, 0, math.inf),
         (CONVERSATION, added_at, math.inf),

@@ -49,6 +49,7 @@ class AgentState(ExecutionsState, kw_only=True):
     summarised: int = 0
     carried_at: int = 0
     carried_required: list[int] = []
+    carried_before: dict[int, int] = {}  # conversation position: the carried items up to here precede it
 
     def extent(self, shelf: str) -> Extent:
         return self.shelves.get(shelf) or Extent()
@@ -75,7 +76,10 @@ def _grow(state: AgentState, shelf: str) -> int:
 
 
 def _started(state: AgentState, fact: Started) -> None:
-    state.turn = Turn()
+    failed, last = state.failed, state.turn
+    shared.APPLIERS[Started](state, fact)
+    resumes = failed is not None and failed.id == state.execution.submit.resumes
+    state.turn = Turn(last.input_at, last.exchange_at) if resumes else Turn()
 
 
 def _retried(state: AgentState, fact: Retried) -> None:
@@ -150,13 +154,15 @@ def _shelved(state: AgentState, fact: facts.Shelved) -> None:
         state.carried_at = state.extent(CONVERSATION).stop
         if fact.item.required:
             state.carried_required.append(position)
+        if fact.item.before is not None:
+            state.carried_before[fact.item.before] = position + 1
 
 
 def _cleared(state: AgentState, fact: facts.Cleared) -> None:
     extent = state.extent(fact.shelf)
     extent.start = extent.stop
     if fact.shelf == CARRIED:
-        state.carried_required = []
+        state.carried_required, state.carried_before = [], {}
 
 
 def _summarised(state: AgentState, fact: facts.Summarised) -> None:
@@ -172,7 +178,7 @@ def _child_ended(state: AgentState, fact: ChildEnded) -> None:
 
 APPLIERS: dict[type, Applier] = {
     **shared.APPLIERS,
-    Started: shared.extend(Started, _started),
+    Started: _started,
     Retried: shared.extend(Retried, _retried),
     ChildEnded: shared.extend(ChildEnded, _child_ended),
     facts.InputEntered: _input_entered,
