@@ -113,7 +113,7 @@ class Actor(LoopActor):
                 self.behaviour.advance(step)
             batch = step.finish()
         except Exception as error:
-            return self._crashed(step, culprit, error)
+            return (self._read_failed if _is_passing(error) else self._crashed)(step, culprit, error)
         finally:
             while self.slots:
                 self.slots.pop().release()
@@ -244,7 +244,7 @@ class Actor(LoopActor):
         letters = list(self.actor_inbox.letters)
         if self.shell.deposed_by(error):
             return
-        if isinstance(error, StoreError) and not isinstance(error, CorruptError | FormatError):
+        if _is_passing(error):
             if self._in_doubt is not None and self._store_failures >= _STORE_FAILURES_HIDDEN:
                 self._give_up_on(self._in_doubt[0], error)
             patient = self._store_failures < _STORE_FAILURES_HIDDEN
@@ -259,6 +259,15 @@ class Actor(LoopActor):
             if letter.future is not None and not letter.future.done():
                 letter.future.fail(StoreError(f"{error}; the message may or may not have been stored"))
         step.letters = [letter for letter in step.letters if letter.future is None]
+
+    def _read_failed(self, step: "Step[Any]", culprit: Letter | None, error: Exception) -> None:
+        """The store failed the step or an effect. The effect counts as lost, and so is owed again."""
+        log.warning("A read for %s failed: %s", self.address, error)
+        if culprit is not None and culprit.message is error:
+            culprit.message = None
+        self.state = None
+        self._undo(step)
+        self._try_again_later(error, [] if self._store_failures < _STORE_FAILURES_HIDDEN else step.letters)
 
     def _crashed(self, step: "Step[Any]", culprit: Letter | None, error: Exception) -> None:
         """The behaviour threw. Rebuild the actor from its journal, and after a few tries block it."""
@@ -311,3 +320,7 @@ class Actor(LoopActor):
                 for future in futures:
                     known = error.failure().error(execution_id) if isinstance(error, RepertoryError) else None
                     future.fail(known or error)
+
+
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, StoreError) and not isinstance(error, CorruptError | FormatError)
