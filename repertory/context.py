@@ -1,7 +1,7 @@
 """Choosing what a model call sees: policies, and what hooks are given."""
 
 from repertory.actors.agent.budget import estimate_tokens
-from repertory.actors.agent.planning import LlmInput
+from repertory.actors.agent.knowledge import LlmInput
 from repertory.actors.agent.policies import Compaction, DefaultPolicy
 from repertory.actors.agent.policy import (
     Candidate,

@@ -1,6 +1,6 @@
 """The policies that come with Repertory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,8 +9,8 @@ from repertory.codecs.context import CONVERSATION
 from repertory.codecs.errors import DefinitionError
 
 _KNOWLEDGE_SHARE = 0.4
-_REFILL = 0.75  # after a drop, this much of the room is in use; the rest is for the turns to come
-_HUGE = 0.6  # an item that takes this much of its allowance would hide all that came before it
+_REFILL = 0.75  # after a drop, history fills this much of its room; the rest is for the turns to come
+_HUGE = 0.6  # a tool exchange that takes this much of its allowance would hide all that came before it
 _LARGE = 0.125  # an item this large is passed over when it does not fit; a smaller one ends the run
 _MOST_PASSED_OVER = 16
 
@@ -23,29 +23,30 @@ class DefaultPolicy:
         spare = request.room - _tokens(kept, request.room)
         if not request.added:
             return Plan(kept) if spare >= 0 else self._refill(request)
-        added = sorted(request.added, key=lambda each: (not each.required, -each.priority, each.sequence))
-        needed = sum(each.tokens for each in added if each.required)
-        if spare >= max(needed, min(request.added.tokens, request.room * (1 - _REFILL) / 2)):
-            optional = _fill((each for each in added if not each.required), spare - needed)
-            return Plan([*kept, *(each for each in added if each.required), *optional])
-        return self._refill(request, added)
+        offered = sorted(request.added, key=lambda each: (-each.priority, each.sequence))
+        optional = [each for each in offered if not each.required]
+        needed = [each for each in offered if each.required]
+        share = (request.room - _sum(request.required)) * _KNOWLEDGE_SHARE
+        if spare - _sum(needed) >= _sum(_fill(optional, share)):
+            return Plan([*kept, *needed, *_fill(optional, spare - _sum(needed))])
+        return self._refill(request, optional)
 
-    def _refill(self, request: ContextRequest, added: Iterable[Candidate] = ()) -> Plan:
+    def _refill(self, request: ContextRequest, added: Sequence[Candidate] = ()) -> Plan:
         required = request.required
-        spare = (request.room - _sum(required)) * _REFILL
-        added = list(added)
+        spare = request.room - _sum(required)
+        share = spare * _KNOWLEDGE_SHARE
 
         def knowledge(allowance: float) -> list[Candidate]:
-            first = _fill((each for each in added if not each.required), allowance)
+            first = _fill(added, allowance)
             return first + _newest(request.knowledge, allowance - _sum(first))
 
         history = chain(request.summary, request.conversation, request.carried)
-        recent = _newest(history, spare - _sum(knowledge(spare * _KNOWLEDGE_SHARE)))
+        recent = _newest(history, (spare - _sum(knowledge(share))) * _REFILL)
         # Some providers refuse a conversation that opens with the assistant.
         floor = min(each.sequence for each in required if each.shelf == CONVERSATION)
         opening = min([floor, *(e.sequence for e in recent if e.shelf == CONVERSATION and e.role == "user")])
         recent = [each for each in recent if each.shelf != CONVERSATION or each.sequence >= opening]
-        return Plan([*required, *recent, *knowledge(spare - _sum(recent))])
+        return Plan([*required, *recent, *knowledge(max(share, spare * _REFILL - _sum(recent)))])
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,9 @@ def _kept(request: ContextRequest) -> list[Candidates]:
         return stored
     if last.required_tokens - (request.budget - request.room) > request.room * _REFILL * _HUGE:
         return stored
+    starts = {shelf.shelf: shelf.start for shelf in request.shelves}
+    if any(span.start < starts[span.shelf] for span in last.spans):  # a clear has made room
+        return stored
     kept = []
     for shelf in stored:
         at = shelf.start
@@ -121,7 +125,7 @@ def _newest(candidates: Iterable[Candidate], allowance: float) -> list[Candidate
     for each in candidates:
         if each.required:
             continue
-        if each.tokens <= min(left, allowance * _HUGE):
+        if each.tokens <= left and (each.category != "exchange" or each.tokens <= allowance * _HUGE):
             chosen.append(each)
             left -= each.tokens
         elif each.tokens > allowance * _LARGE and passed_over < _MOST_PASSED_OVER:

@@ -62,6 +62,8 @@ class Candidates(Sequence[Candidate]):
         return map(self.at, range(self.stop - 1, self.start - 1, -1))
 
     def at(self, sequence: int) -> Candidate:
+        if not self.start <= sequence < self.stop:
+            raise IndexError(f"{self.shelf} item {sequence} is not among these candidates")
         item = self._shelves.item(self.shelf, sequence)
         return Candidate(
             self.shelf,
