@@ -11,10 +11,11 @@ from repertory.actors.agent.state import AgentState
 from repertory.actors.handoff.state import RunnerState
 from repertory.codecs import facts
 from repertory.codecs.addresses import check_address, check_id
+from repertory.codecs.commands import Create
 from repertory.codecs.context import CONVERSATION
 from repertory.codecs.errors import InputError
 from repertory.codecs.messages import Usage
-from repertory.queries import addresses, journal, model_calls
+from repertory.queries import addresses, fork, journal, model_calls
 from repertory.queries.journal import Journal
 from repertory.queries.views import (
     AddressDetail,
@@ -178,6 +179,11 @@ class Persistence:
         """The conversation in Chat Completions form, without a reply whose calls are still open."""
         messages = [each.message for each in self.transcript(address)]
         return history.to_chat(messages[:-1] if messages and messages[-1].calls else messages)
+
+    def content(self, address: str, after: str | None = None) -> Create:
+        """What a fork takes: the conversation and knowledge now, or after an execution that has ended."""
+        named = None if after is None else check_id(after, "an execution id", 64)
+        return fork.content(self._reader, check_address(address), named)
 
     def head(self, address: str) -> int:
         """The number of facts in an address's journal."""
