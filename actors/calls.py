@@ -1,5 +1,7 @@
 """Running users' code that has effects, a tool or a workflow's action, at most once."""
 
+import logging
+import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -28,6 +30,8 @@ from repertory.runtime import outbox
 from repertory.runtime.effects import Effect, Pool, is_async
 from repertory.runtime.step import Step
 from repertory.runtime.waits import CALLER
+
+log = logging.getLogger("repertory")
 
 
 class _NotPerformed:
@@ -244,12 +248,15 @@ async def _attempt(
     ctx._enter(effect)
     call_id, sends, in_doubt = ctx.idempotency_key, [], False
     try:
-        value = await effect.call(operation.bind(operation.function, ctx, arguments))
+        value = await effect.call(operation.bind(operation.function, ctx, arguments), operation.name)
     except ToolError as error:
         result = CallEnded(call_id, error=clean_text(str(error)))
         in_doubt = isinstance(error, OutcomeUnknownError) and not operation.idempotent
     except BaseException as error:
         effect.raise_if_interrupted(error)
+        # Without the exception's text, which may quote a redacted argument or what a filter removes.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        log.error("%s raised %s at %s\n%s", operation.name, type(error).__name__, ctx.address, frames)
         result = _failed(call_id, f"{operation.name} raised {describe(error)}", error)
     else:
         result = _returned(operation, call_id, value)
@@ -289,7 +296,9 @@ def _reconcile(
     async def ask(effect: Effect) -> Finished:
         ctx._enter(effect)
         try:
-            found = await effect.call(operation.bind(reconcile, ctx, arguments))
+            found = await effect.call(
+                operation.bind(reconcile, ctx, arguments), f"reconcile of {operation.name}"
+            )
         except OutcomeUnknownError:
             return still_unknown("reconcile could not tell either")
         except ToolError as error:

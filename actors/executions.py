@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from repertory.actors import calls, children
+from repertory.actors import calls, children, lifecycle
 from repertory.actors.definition import Definition, Services
 from repertory.actors.state import APPLIERS, RUNNING, CallState, Execution, ExecutionsState, S
 from repertory.codecs import commands, errors, facts
@@ -18,6 +18,7 @@ from repertory.codecs.commands import Outcome, Overview, Pending, Standing, Subm
 from repertory.codecs.errors import Failure, RefusedError
 from repertory.codecs.events import Event
 from repertory.codecs.handoff import Transfer
+from repertory.codecs.lifecycle import Close
 from repertory.codecs.messages import Usage
 from repertory.codecs.values import canonical_json, digest
 from repertory.runtime import outbox
@@ -69,20 +70,26 @@ class Executions(Behaviour[S], Generic[S, D]):
     # The two entry points
 
     def decide(self, step: Step[S], message: Any) -> None:
+        if step.state.purging:
+            return lifecycle.while_purging(step, message)
         handler = self.handlers.get(type(message))
         if handler is None:
+            if type(message) in lifecycle.HANDLERS:
+                return lifecycle.HANDLERS[type(message)](step, message)
             self._require_definition(step)
             raise RefusedError(f"{step.address} takes no {type(message).__name__.lower()}")
         handler(self, step, message)
 
     def advance(self, step: Step[S]) -> None:
         state = step.state
-        if not step.actor.dormant:
-            if state.alarms and not step.held:
+        if state.purging:
+            return lifecycle.purge_on(step)
+        if not (step.actor.dormant or step.held):
+            if state.alarms:
                 self._ring(step)
             while state.current is not None and not self._stand(step, state.current):
                 pass
-            if state.outbox and not step.held:
+            if state.outbox:
                 outbox.deliver(step)
         if state.current is not None:
             standing = state.current.standing
@@ -91,6 +98,8 @@ class Executions(Behaviour[S], Generic[S, D]):
             step.labels = () if standing.status == "running" else (standing.status,)
             step.labels += ("pending",) if standing.pending else ()
             step.backlog = len(state.queue) + (standing.status in ("running", "retrying"))
+        if step.held or state.closed:
+            lifecycle.show(step)
         if step.waiters:
             self._answer_waiters(step)
 
@@ -134,7 +143,7 @@ class Executions(Behaviour[S], Generic[S, D]):
         outcome = Outcome(
             step.address, execution_id, standing, output, usage, submit.context, agent, failure, transfer
         )
-        step.emit(facts.Ended(outcome, accepted.fingerprint))
+        step.emit(facts.Ended(outcome, accepted.fingerprint, submit.trace))
         step.remember(execution_id)
         step.settle(execution_id, outcome)
         step.unbind(execution_id)
@@ -166,8 +175,6 @@ class Executions(Behaviour[S], Generic[S, D]):
         return True
 
     def _work(self, step: Step[S], execution: Execution) -> Standing | None:
-        if step.held:
-            return Standing("blocked", step.held)
         if execution.deadline is not None and step.past(execution.deadline):
             self.end(step, failure=_deadline_passed())
             return None
@@ -205,14 +212,16 @@ class Executions(Behaviour[S], Generic[S, D]):
                 _OVERVIEW, Overview(step.address, current, tuple(state.queue), scheduled, state.closed)
             )
         if step.status != "running" or step.actor.dormant:
-            topics = list(step.waiters)
+            topics = [topic for topic in step.waiters if topic not in lifecycle.TOPICS]
         else:
             topics = [topic for topic in step.waiters if topic in state.scheduled] if state.scheduled else []
         for execution_id in topics:
             step.settle(execution_id, self._outcome(step, execution_id))
 
     def _outcome(self, step: Step[S], execution_id: str) -> Outcome | None:
-        return unfinished_outcome(step.address, step.state, execution_id, self.answerer(step.state))
+        return unfinished_outcome(
+            step.address, step.state, execution_id, self.answerer(step.state), step.held
+        )
 
     @staticmethod
     def _own_pending(execution: Execution) -> tuple[Pending, ...]:
@@ -312,6 +321,8 @@ class Executions(Behaviour[S], Generic[S, D]):
         self.join(step, retry.execution_id)
 
     def _decide(self, step: Step[S], decision: commands.Decide) -> None:
+        if step.held and not step.state.root:
+            raise RefusedError(f"{step.address} is {step.held}")
         needs = "approval" if decision.verdict in ("approved", "rejected") else "resolution"
         name, execution = f"{needs} {decision.call_id}", step.state.current
         request, pending = self._find_pending(step, decision.call_id)
@@ -351,6 +362,10 @@ class Executions(Behaviour[S], Generic[S, D]):
             raise RefusedError(f"call {decision.call_id} was already decided: {earlier.decision.verdict}")
         self.join(step, earlier.execution_id)
 
+    def _close_address(self, step: Step[S], message: Close) -> None:
+        self._require_definition(step)
+        lifecycle.close(step, message)
+
     def _inspect(self, step: Step[S], message: commands.Inspect) -> None:
         self._require_definition(step)
         step.wait(_OVERVIEW)
@@ -370,6 +385,7 @@ class Executions(Behaviour[S], Generic[S, D]):
         commands.Watch: lambda self, step, watch: self.join(step, watch.execution_id),
         commands.Inspect: _inspect,
         commands.Cancel: _cancel,
+        Close: _close_address,
         commands.Retry: _retry,
         commands.Decide: _decide,
         commands.Report: lambda self, step, report: children.on_report(step, report),
@@ -379,7 +395,7 @@ class Executions(Behaviour[S], Generic[S, D]):
 
 
 def unfinished_outcome(
-    address: str, state: ExecutionsState, execution_id: str, agent: str = ""
+    address: str, state: ExecutionsState, execution_id: str, agent: str = "", held: str = ""
 ) -> Outcome | None:
     """How an execution that has not ended stands; None if the state holds no such execution."""
     accepted, current = _accepted(state, execution_id), state.current
@@ -387,12 +403,13 @@ def unfinished_outcome(
         return None
     context = accepted.submit.context
     if current is not None and current.id == execution_id:
-        return Outcome(address, execution_id, current.standing, None, current.usage, context, agent)
+        standing = replace(current.standing, status="blocked", reason=held) if held else current.standing
+        return Outcome(address, execution_id, standing, None, current.usage, context, agent)
     ahead = current.standing if current is not None else RUNNING
     reason = (
         "it is not yet due" if execution_id in state.scheduled else f"the execution ahead is {ahead.status}"
     )
-    return Outcome(address, execution_id, Standing("queued", reason), context=context)
+    return Outcome(address, execution_id, Standing("queued", held or reason), context=context)
 
 
 def _accepted(state: ExecutionsState, execution_id: str) -> facts.Accepted | None:

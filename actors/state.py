@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from repertory.codecs import facts
+from repertory.codecs import facts, lifecycle
 from repertory.codecs.commands import Decide, Delivered, Pending, Standing, Submit
 from repertory.codecs.errors import Failure
 from repertory.codecs.messages import Usage
@@ -70,6 +70,7 @@ class ExecutionsState(State, kw_only=True):
     alarms: dict[str, float] = {}  # for what has not started: when it is due, or else its deadline
     failed: Execution | None = None  # the last execution, while it can be retried
     closed: bool = False
+    purging: bool = False
 
     @property
     def execution(self) -> Execution:
@@ -202,6 +203,14 @@ def _delivered(state: ExecutionsState, fact: Delivered) -> None:
             child.answered.pop(mail.call_id, None)
 
 
+def _closed(state: ExecutionsState, fact: lifecycle.Closed) -> None:
+    state.closed = True
+
+
+def _purging(state: ExecutionsState, fact: lifecycle.Purging) -> None:
+    state.purging = True
+
+
 APPLIERS: dict[type, Applier] = {
     **outbox.APPLIERS,
     Delivered: _delivered,
@@ -222,6 +231,9 @@ APPLIERS: dict[type, Applier] = {
     facts.ChildAsked: _child_asked,
     facts.ChildStood: _child_stood,
     facts.ChildEnded: _child_ended,
+    lifecycle.Closed: _closed,
+    lifecycle.Released: unchanged,
+    lifecycle.Purging: _purging,
 }
 
 

@@ -43,6 +43,7 @@ class Stood(Record, tag="stood"):
 class Ended(Record, tag="ended"):
     outcome: Outcome
     fingerprint: str = ""
+    trace: str = ""
 
 
 class CallGated(Record, tag="call_gated"):

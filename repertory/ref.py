@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from repertory.actors.agent.history import items_from
 from repertory.actors.agent.planning import knowledge_item
 from repertory.actors.definition import Output
-from repertory.codecs import commands
+from repertory.codecs import commands, lifecycle
 from repertory.codecs.addresses import CHILD, check_address, check_id
 from repertory.codecs.commands import Decide, IfBusy, Outcome, Overview, Submit, Verdict
 from repertory.codecs.context import CARRIED, CONVERSATION, KNOWLEDGE, SUMMARY, Edit
@@ -158,6 +158,30 @@ class Ref(Generic[Output]):
 
     def reset_context(self) -> Future[str]:
         return self._clear(CONVERSATION, SUMMARY, CARRIED, KNOWLEDGE)
+
+    # The address's life
+
+    def close(self) -> Future[None]:
+        """Take no new message, for good. What was accepted runs to its end, and all stays readable."""
+        return self._send(lifecycle.Close())
+
+    def fork(self, address: str, *, after: str | None = None) -> "Future[Ref[Any]]":
+        """Start a new address with this conversation and knowledge: as now, or `after` an execution."""
+        target = Ref[Any](self._host, address)
+        target._own_address()
+        content = self._host._query("content", self.address, after)
+        return content.then(lambda create: self._host._send(target.address, create, False, lambda _: target))
+
+    def purge(self, *, idle_for: float | timedelta | None = None) -> Future[bool]:
+        """Stop and erase the address and its children. Settles with whether there was anything to erase.
+
+        With `idle_for`, only if it has had nothing to do for that long.
+        """
+        return self._send(lifecycle.Purge(seconds(idle_for, "idle_for")))
+
+    def release(self) -> Future[bool]:
+        """Let work that a backup holds go on. Settles with whether any was held."""
+        return self._send(lifecycle.Release())
 
     # Reading. To page, pass the last item's `position` as `after`.
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import copy_context
 from datetime import timedelta
 from functools import partial
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from repertory.actors.agent.definition import Models, models_from
 from repertory.actors.definition import ApprovalPolicy, Definition, Services, gather
@@ -32,6 +32,9 @@ from repertory.runtime.ownership import Fence
 from repertory.runtime.shell import Limits, Shell
 from repertory.runtime.stores import Store, open_store
 from repertory.runtime.world import World
+
+if TYPE_CHECKING:
+    from repertory.telemetry import Telemetry
 
 T = TypeVar("T")
 
@@ -59,6 +62,7 @@ class ActorSystem:
         grace: float | timedelta = 20.0,
         wait_for_owner: float | timedelta = 0.0,
         resume: bool = True,
+        telemetry: "Telemetry | None" = None,
     ) -> None:
         self.definitions = gather([definitions] if isinstance(definitions, Definition) else definitions)
         self._services = Services(
@@ -71,7 +75,7 @@ class ActorSystem:
             self._model_swaps(models),
         )
         self._where, self._on_result, self._resume = store, on_result, resume
-        self._limits = limits or Limits()
+        self._limits, self._telemetry = limits or Limits(), telemetry
         self._grace = seconds(grace, "grace") or 0.0
         self._wait_for_owner = seconds(wait_for_owner, "wait_for_owner") or 0.0
         self._shell: Shell | None = None
@@ -168,6 +172,8 @@ class ActorSystem:
             world.close()
             raise
         self._shell, self._closed, self._closing = shell, Future(self._loop_thread), None
+        if self._telemetry is not None:
+            self._telemetry.attach(shell)
         self._opened(shell)
         shell.begin(self._resume)
 
@@ -194,6 +200,8 @@ class ActorSystem:
     def _send(
         self, address: str, command: Record, follow: bool, convert: Callable[[Any], T] | None
     ) -> Future[T]:
+        if self._telemetry is not None:
+            command = self._telemetry.stamp(address, command)
         future: Future[T] = Future(self._loop_thread, convert)
         self._on_loop(self._running().send, address, Letter(command, future, follow, copy_context()))
         return future

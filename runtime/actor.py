@@ -128,7 +128,7 @@ class Actor(LoopActor):
         step.letter, position = letter, step.position
         if letter.effect is not None:
             step.effects.pop(letter.effect.key, None)
-        if letter.message is None:
+        if letter.message is None or (letter.effect is not None and letter.effect.void):
             return
         if isinstance(letter.message, Exception):
             raise letter.message
@@ -177,7 +177,9 @@ class Actor(LoopActor):
         if step.facts:
             shell.feeds.committed(step)
         if step.erased:
-            self.state = None
+            self.state, self.broken = None, ""
+            for effect in self.effects.values():
+                effect.void = True
         for effect in step.starting:
             effect.start()
         for effect in step.stopping:

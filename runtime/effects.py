@@ -7,6 +7,7 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from repertory.runtime.blocking import watched
 from repertory.runtime.mailbox import Letter
 from repertory.runtime.world import World
 
@@ -51,6 +52,7 @@ class Effect:
     """It counts as running from the step that starts it until its result has been committed."""
 
     cancelled = False
+    void = False  # its actor has been erased, so its result is dropped
     progress: Any = None  # what it has produced so far, for the actor to keep if it cancels it
     _task: "asyncio.Task[None] | None" = None
     _interruptible = False
@@ -74,6 +76,8 @@ class Effect:
     def start(self) -> None:
         shell = self.actor.shell
         shell.running.add(self)
+        if shell.instrument is not None:
+            self._work = shell.instrument(self, self._work)
         self._task = shell.loop.create_task(self._perform(), context=self._context.copy())
 
     def cancel(self) -> None:
@@ -88,16 +92,16 @@ class Effect:
             self._task.cancel()
         return self._task
 
-    async def call(self, function: Callable[[], Any]) -> Any:
+    async def call(self, function: Callable[[], Any], name: str = "A call") -> Any:
         """Run a tool or action. On a thread it holds its slot until it returns, cancelled or not."""
         if is_async(function):
-            return await function()
+            return await watched(function(), name)
         self._interruptible = False
         try:
             value = await self.actor.shell.world.in_thread("call", partial(copy_context().run, function))
         finally:
             self._interruptible = True
-        return await value if inspect.isawaitable(value) else value
+        return await watched(value, name) if inspect.isawaitable(value) else value
 
     def raise_if_interrupted(self, error: BaseException) -> None:
         """Tell what users' code raised by itself from what our cancelling made it raise."""

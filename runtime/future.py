@@ -12,6 +12,7 @@ import pykka
 from repertory.codecs.errors import DeadlockError, WaitTimeoutError
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _guard = threading.Lock()
 # So that no child inherits it held by a thread that it lacks
@@ -66,6 +67,20 @@ class Future(pykka.Future[T]):
                 self._callbacks.append(callback)
                 return
         callback()
+
+    def then(self, start: "Callable[[T], Future[U]]") -> "Future[U]":
+        """The future of a second call, which is made with this one's value."""
+        chained: Future[U] = Future(self._thread, lambda second: second.get())
+
+        def go_on() -> None:
+            try:
+                second = start(self.get())
+            except Exception as error:
+                return chained.fail(error)
+            second.on_done(lambda: chained.set(second))
+
+        self.on_done(go_on)
+        return chained
 
     def get(self, timeout: float | None = None) -> T:
         if self._get_hook is not None:

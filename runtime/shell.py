@@ -83,6 +83,8 @@ class Shell:
         self.route: Callable[[str, Mail], Awaitable[Any]] = self._route_here
         self.on_notice: Callable[[Effect, Notice], Awaitable[None]] | None = None
         self.on_commit: Callable[[int, float], None] | None = None  # batches, seconds
+        self.instrument: Callable[[Effect, Any], Any] | None = None  # wraps an effect's work as it starts
+        self.on_stop: Callable[[], None] | None = None
         self.actors: dict[str, Actor] = {}
         self.running: set[Effect] = set()
         self.awake: set[str] | None = None
@@ -352,4 +354,6 @@ class Shell:
             future.fail(error)
         self.actors.clear()
         self.feeds.close(error)
+        if self.on_stop is not None:
+            self.on_stop()
         return [task for effect in list(self.running) if (task := effect.abandon()) is not None]

@@ -43,11 +43,17 @@ class Copied(msgspec.Struct):
         self.checksum += int.from_bytes(sha256(msgspec.msgpack.encode((name, content))).digest())
 
 
-def copy_store(source: Store, target: Store, progress: Callable[[str, Copied], None] | None = None) -> Copied:
+def copy_store(
+    source: Store,
+    target: Store,
+    progress: Callable[[str, Copied], None] | None = None,
+    amend: Callable[[Store], None] | None = None,
+) -> Copied:
     """Copy one consistent view of `source`, whose owner may be running, into the empty `target`.
 
     This claims `target`; the caller closes both. `progress` is given "copying" or "verifying" and the
-    totals of that pass. Until the copy is verified, `target` cannot be opened or claimed again.
+    totals of that pass. Until the copy is verified, and `amend` has made its changes to it, `target`
+    cannot be opened or claimed again.
     """
     report = progress or (lambda stage, totals: None)
     refuse_unfinished_copy(source)
@@ -68,6 +74,8 @@ def copy_store(source: Store, target: Store, progress: Callable[[str, Copied], N
     if found != sent:
         raise CorruptError(f"{target!r} does not hold what was copied into it from {source!r}.")
 
+    if amend is not None:
+        amend(target)
     _commit(target, [Batch(records={COPYING: None})])
     return sent
 
