@@ -1,0 +1,1 @@
+"""Workflows: state machines over typed fields, durable at every step."""

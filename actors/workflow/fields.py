@@ -1,0 +1,104 @@
+"""A workflow's state type: which fields it has, how each merges, and stored fields as that type."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import msgspec
+
+from repertory.codecs.errors import DefinitionError, InputError
+from repertory.codecs.shapes import Shape
+from repertory.codecs.values import plain
+from repertory.codecs.workflow import NO_CHANGE, Change
+
+_REPLACE = "="  # after a field's name in updates: replace it, however it merges otherwise
+
+
+class Fields:
+    """Fields are stored as JSON data under their attribute names."""
+
+    def __init__(self, kind: type, append: Collection[str], merge: Collection[str]) -> None:
+        self.kind = kind
+        self._encoded = _encoded_names(kind)
+        self._renames = any(name != encoded for name, encoded in self._encoded.items())
+        self._shape = Shape(kind, "a workflow's state")
+        self._append, self._merge = names_in(append), names_in(merge)
+        if stray := (self._append | self._merge) - self._encoded.keys():
+            raise DefinitionError(self._no_such_field(min(stray)))
+        if both := self._append & self._merge:
+            raise DefinitionError(f"field {min(both)!r} cannot be in both append= and merge=")
+
+    def load(self, fields: dict[str, Any]) -> Any:
+        """A state that shares nothing with `fields`, or an `InputError`."""
+        if self._renames:
+            fields = {self._encoded[name]: value for name, value in fields.items() if name in self._encoded}
+        return self._shape.load(fields)
+
+    def initial(self, message: Any) -> dict[str, Any]:
+        if isinstance(message, self.kind):
+            message = {name: getattr(message, name) for name in self._encoded}
+        if not isinstance(message, Mapping):
+            raise InputError(f"a workflow takes a dict of {self.kind.__name__}'s fields, not {message!r:.80}")
+        if stray := [name for name in message if name not in self._encoded]:
+            raise InputError(self._no_such_field(stray[0]))
+        fields: dict[str, Any] = plain(dict(message), "the message")
+        self.load(fields)
+        return fields
+
+    def defaults(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Values for the fields that are missing. Stored, a default such as a new id stays the same."""
+        state = self.load(fields)
+        missing = {name: getattr(state, name) for name in self._encoded if name not in fields}
+        defaults: dict[str, Any] = plain(missing, "a field's default") if missing else {}
+        return defaults
+
+    def stored(self, updates: Any) -> dict[str, Any] | None:
+        """What users' code returned, as JSON data."""
+        if updates is None:
+            return None
+        if not isinstance(updates, dict):
+            raise InputError(f"it must be a dict of updates or None, not {type(updates).__name__}")
+        data: dict[str, Any] = plain(updates, "it")
+        return data
+
+    def change(self, updates: dict[str, Any] | None) -> Change:
+        if not updates:
+            return NO_CHANGE
+        change = Change({}, {}, {})
+        for key, value in updates.items():
+            name = key.removesuffix(_REPLACE)
+            if name not in self._encoded:
+                raise InputError(self._no_such_field(name))
+            if key in self._append:
+                change.appended[name] = _of_type(list, name, value)
+            elif key in self._merge:
+                change.merged[name] = _of_type(dict, name, value)
+            else:
+                change.replaced[name] = value
+        return change
+
+    def _no_such_field(self, name: Any) -> str:
+        return f"{self.kind.__name__} has no field {name!r:.80}; it has: {', '.join(self._encoded) or 'none'}"
+
+
+def names_in(names: Collection[str]) -> frozenset[str]:
+    return frozenset([names] if isinstance(names, str) else names)
+
+
+def _of_type(kind: type, name: str, value: Any) -> Any:
+    if type(value) is not kind:
+        raise InputError(
+            f"an update of {name!r} adds to it, so it must be a {kind.__name__}, not {value!r:.80}"
+        )
+    return value
+
+
+def _encoded_names(kind: Any) -> dict[str, str]:
+    if isinstance(kind, type):
+        if issubclass(kind, msgspec.Struct):
+            return {field.name: field.encode_name for field in msgspec.structs.fields(kind)}
+        if dataclasses.is_dataclass(kind):
+            return {field.name: field.name for field in dataclasses.fields(kind)}
+        if hasattr(kind, "model_fields"):
+            return {name: name for name in kind.model_fields}
+    raise DefinitionError(f"a workflow's state is a dataclass, Struct or Pydantic model, not {kind!r:.80}")

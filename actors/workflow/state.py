@@ -1,0 +1,242 @@
+"""What a workflow instance remembers, and what each fact does to it."""
+
+from typing import Any
+
+import msgspec
+
+from repertory.actors import state as shared
+from repertory.actors.state import CallState, ExecutionsState, extend
+from repertory.codecs import facts as common
+from repertory.codecs import workflow as facts
+from repertory.codecs.commands import Outcome, Signal
+from repertory.codecs.errors import Failure
+from repertory.runtime.behaviour import Applier
+
+
+class Round(msgspec.Struct):
+    """The children of one visit to a state. A request's id is the visit and its index here."""
+
+    single: bool = False
+    requests: list[facts.Request] = []
+    outcomes: list[Outcome | None] = []
+    launched: int = 0
+    unread: list[int] = []  # replies that `on_reply` has yet to see, oldest first
+    first_failed: int | None = None
+    resumes: dict[int, str] = {}  # after a retry: the failed executions that go on
+    joined: bool = False
+
+
+class Run(msgspec.Struct):
+    """The actions that it owes are its execution's `calls`, in order."""
+
+    version: str
+    fields: dict[str, Any]
+    id: str  # of the execution that opened it
+    state: str = ""
+    visit: str = ""
+    steps: int = 0
+    kept: list[Signal] = []
+    # These last for one visit.
+    since: float | None = None
+    round: Round | None = None
+    forwarded: dict[str, Signal] = {}  # by request, until that child has moved on
+    failure: Failure | None = None
+    target: str = ""
+    trigger: str = ""
+    payload: Any = None
+    # The first action owed.
+    failures: int = 0
+    backoff: facts.BackedOff | None = None
+    parked: dict[str, CallState] = {}  # what it owed when it failed
+
+
+class WorkflowState(ExecutionsState, kw_only=True):
+    opened: Run | None = None  # of the current execution, or of the failed one
+    graph: str = ""
+
+    @property
+    def run(self) -> Run:
+        assert self.opened is not None
+        return self.opened
+
+    @property
+    def round(self) -> Round:
+        assert self.opened is not None and self.opened.round is not None
+        return self.opened.round
+
+    def place(self) -> tuple[str, Any]:
+        return ("", None) if self.opened is None else (self.opened.state, self.opened.fields)
+
+
+def index_of(request: str) -> int:
+    return int(request.rpartition("/")[2])
+
+
+def _started(state: WorkflowState, fact: common.Started) -> None:
+    failed = state.failed
+    shared.APPLIERS[common.Started](state, fact)
+    if failed is not None and failed.id == state.execution.submit.resumes:  # its parent was retried
+        _resume(state, fact)
+    else:
+        state.opened = None
+
+
+def _ended(state: WorkflowState, fact: common.Ended) -> None:
+    current = state.current
+    shared.APPLIERS[common.Ended](state, fact)
+    if current is not None and state.current is None and state.opened is not None:
+        state.opened.parked = current.calls
+        if state.failed is None:
+            state.opened = None
+
+
+def _resume(state: WorkflowState, fact: common.Retried | common.Started) -> None:
+    """What succeeded stays done. What failed is owed again, under the same ids."""
+    if (run := state.opened) is None:
+        return
+    state.execution.calls, run.parked = run.parked, {}
+    run.steps, run.failures, run.forwarded = 0, 0, {}
+    _rearm(state)
+    if not run.target:
+        run.failure = None
+    if run.round is not None and run.round.first_failed is not None:
+        round = run.round
+        round.resumes |= {
+            at: each.execution_id for at, each in enumerate(round.outcomes) if each and each.failure
+        }
+        round.outcomes = [each if each and each.failure is None else None for each in round.outcomes]
+        round.unread, round.first_failed = [at for at in round.unread if round.outcomes[at]], None
+    if run.round is not None:
+        run.round.launched = 0
+
+
+def _rearm(state: WorkflowState) -> None:
+    for call in state.execution.calls.values():
+        if call.phase == "done":
+            call.phase, call.value, call.error, call.failure = "ready", None, None, None
+
+
+def _stood(state: WorkflowState, fact: common.Stood) -> None:
+    if state.opened is not None and fact.outcome.standing.status in ("waiting", "suspended"):
+        state.opened.steps = 0
+
+
+def _opened(state: WorkflowState, fact: facts.Opened) -> None:
+    execution = state.execution
+    state.opened = Run(execution.version, {**execution.submit.input, **fact.defaults}, execution.id)
+
+
+def _charted(state: WorkflowState, fact: facts.Charted) -> None:
+    state.graph = fact.graph
+
+
+def _migrated(state: WorkflowState, fact: facts.Migrated) -> None:
+    run = state.run
+    for call in state.execution.calls.values():
+        call.name = fact.renamed(call.name, run.state, run.target)
+    run.version, run.state, run.target, run.fields = fact.version, fact.state, fact.target, fact.fields
+
+
+def _entered(state: WorkflowState, fact: facts.Entered) -> None:
+    run, execution = state.run, state.execution
+    run.state, run.visit, run.target, run.trigger = fact.state, fact.visit, "", ""
+    run.since = run.round = run.failure = run.payload = None
+    run.steps += 1
+    run.failures = 0
+    execution.calls = {fact.visit: CallState(fact.visit, fact.state, None)} if fact.acts else {}
+    if run.kept:
+        run.kept = [signal for signal in run.kept if not signal.wait]
+
+
+def _leaving(state: WorkflowState, fact: facts.Leaving) -> None:
+    run, execution = state.run, state.execution
+    run.target, run.trigger, run.failures = fact.target, fact.trigger, 0
+    run.round, run.forwarded, execution.children = None, {}, {}
+    execution.calls = {call_id: CallState(call_id, name, None) for call_id, name in fact.calls.items()}
+    if fact.signal is not None:
+        run.payload, run.steps = run.kept.pop(fact.signal).payload, 0
+
+
+def _acted(state: WorkflowState, fact: facts.Acted) -> None:
+    run, owed = state.run, state.execution.calls
+    del owed[next(iter(owed))]
+    run.fields, run.failures, run.backoff = fact.change.onto(run.fields), 0, None
+
+
+def _backed_off(state: WorkflowState, fact: facts.BackedOff) -> None:
+    state.run.failures += 1
+    state.run.backoff = fact
+    _rearm(state)
+
+
+def _stumbled(state: WorkflowState, fact: facts.Stumbled) -> None:
+    state.run.failure, state.run.backoff = fact.failure, None
+
+
+def _waited(state: WorkflowState, fact: facts.Waited) -> None:
+    state.run.since = fact.since
+
+
+def _signalled(state: WorkflowState, fact: facts.Signalled) -> None:
+    if fact.request:
+        state.run.forwarded[fact.request] = fact.signal
+    else:
+        state.run.kept.append(fact.signal)
+
+
+def _signal_returned(state: WorkflowState, fact: facts.SignalReturned) -> None:
+    del state.run.forwarded[fact.request]
+
+
+def _asked(state: WorkflowState, fact: facts.Asked) -> None:
+    run = state.run
+    if fact.reply is None:
+        run.round = Round(fact.single)
+    round = state.round
+    if fact.reply is not None:
+        round.unread.remove(fact.reply)
+    round.requests += fact.requests
+    round.outcomes += [None] * len(fact.requests)
+    run.fields = fact.change.onto(run.fields)
+
+
+def _child_asked(state: WorkflowState, fact: common.ChildAsked) -> None:
+    state.round.launched = index_of(fact.request) + 1
+
+
+def _child_ended(state: WorkflowState, fact: common.ChildEnded) -> None:
+    round, index = state.round, index_of(fact.request)
+    round.outcomes[index] = fact.outcome
+    round.unread.append(index)
+    if fact.outcome.failure is not None and (round.first_failed is None or index < round.first_failed):
+        round.first_failed = index
+
+
+def _joined(state: WorkflowState, fact: facts.Joined) -> None:
+    run = state.run
+    run.fields, run.round = fact.change.onto(run.fields), Round(joined=True)
+    run.forwarded, state.execution.children = {}, {}
+
+
+APPLIERS: dict[type, Applier] = {
+    **shared.APPLIERS,
+    common.Started: _started,
+    common.Ended: _ended,
+    common.Retried: extend(common.Retried, _resume),
+    common.Stood: extend(common.Stood, _stood),
+    common.ChildAsked: extend(common.ChildAsked, _child_asked),
+    common.ChildEnded: extend(common.ChildEnded, _child_ended),
+    facts.Opened: _opened,
+    facts.Charted: _charted,
+    facts.Migrated: _migrated,
+    facts.Entered: _entered,
+    facts.Leaving: _leaving,
+    facts.Acted: _acted,
+    facts.BackedOff: _backed_off,
+    facts.Stumbled: _stumbled,
+    facts.Waited: _waited,
+    facts.Signalled: _signalled,
+    facts.SignalReturned: _signal_returned,
+    facts.Asked: _asked,
+    facts.Joined: _joined,
+}
