@@ -87,8 +87,7 @@ class Executions(Behaviour[S], Generic[S, D]):
         if not (step.actor.dormant or step.held):
             if state.alarms:
                 self._ring(step)
-            while state.current is not None and not self._stand(step, state.current):
-                pass
+            self.catch_up(step)
             if state.outbox:
                 outbox.deliver(step)
         if state.current is not None:
@@ -102,6 +101,11 @@ class Executions(Behaviour[S], Generic[S, D]):
             lifecycle.show(step)
         if step.waiters:
             self._answer_waiters(step)
+
+    def catch_up(self, step: Step[S]) -> None:
+        """Do the work that is owed, up to an execution that has to wait."""
+        while step.state.current and not step.held and not self._stand(step, step.state.current):
+            pass
 
     # Ending and resting
 
@@ -154,6 +158,7 @@ class Executions(Behaviour[S], Generic[S, D]):
             report = commands.Report(submit.parent.request, step.position, outcome)
             outbox.send(step, submit.parent.address, report)
         elif to_host and self.services.notifies and not submit.only_edits:
+            outcome = outcome if outcome.ended else replace(outcome, fields=step.state.place()[1])
             outbox.send(step, outbox.HOST, commands.Notice(step.new_id("notice"), outcome))
 
     def _begin(self, step: Step[S]) -> None:
@@ -169,6 +174,7 @@ class Executions(Behaviour[S], Generic[S, D]):
         if standing != before:
             context, agent = execution.submit.context, self.answerer(step.state)
             outcome = Outcome(step.address, execution.id, standing, None, execution.usage, context, agent)
+            outcome = replace(outcome, state=step.state.place()[0])
             step.emit(facts.Stood(outcome))
             news = replace(standing, reason="") != replace(before, reason="")
             self._announce(step, execution.submit, outcome, to_host=news and standing.status != "running")
@@ -404,7 +410,9 @@ def unfinished_outcome(
     context = accepted.submit.context
     if current is not None and current.id == execution_id:
         standing = replace(current.standing, status="blocked", reason=held) if held else current.standing
-        return Outcome(address, execution_id, standing, None, current.usage, context, agent)
+        outcome = Outcome(address, execution_id, standing, None, current.usage, context, agent)
+        name, fields = state.place()
+        return replace(outcome, state=name, fields=fields)
     ahead = current.standing if current is not None else RUNNING
     reason = (
         "it is not yet due" if execution_id in state.scheduled else f"the execution ahead is {ahead.status}"

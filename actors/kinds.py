@@ -7,11 +7,13 @@ from repertory.actors.agent.behaviour import AgentBehaviour
 from repertory.actors.definition import Services
 from repertory.actors.executions import Executions
 from repertory.actors.handoff.behaviour import RunnerBehaviour
+from repertory.actors.workflow.behaviour import WorkflowBehaviour
 from repertory.codecs.addresses import name_of
 from repertory.runtime.behaviour import Behaviour
 
 _ALL: list[type[Executions[Any, Any]]] = [
     AgentBehaviour,
+    WorkflowBehaviour,
     RunnerBehaviour,
 ]
 KINDS = {behaviour.kind: behaviour for behaviour in _ALL}

@@ -77,6 +77,10 @@ class ExecutionsState(State, kw_only=True):
         assert self.current is not None
         return self.current
 
+    def place(self) -> tuple[str, Any]:
+        """For a kind that has them: the state that the current execution is in, and its fields."""
+        return "", None
+
 
 S = TypeVar("S", bound=ExecutionsState)
 

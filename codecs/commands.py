@@ -58,6 +58,8 @@ class Outcome(Record, tag="outcome"):
     agent: str = ""  # who answered, where that is not the address's own definition
     failure: Failure | None = None
     transfer: Transfer | None = None  # to a handoff runner, in place of an output
+    state: str = ""  # where an unfinished workflow is
+    fields: Any = None  # and what it holds; not in the journal's `Stood`, which would repeat them
 
     @property
     def ended(self) -> bool:
@@ -160,7 +162,7 @@ class Notice(Record, tag="notice"):
     outcome: Outcome
 
 
-Mail = Submit | Decide | Cancel | Report | Notice
+Mail = Submit | Decide | Signal | Cancel | Report | Notice
 """What an outbox can hold. A receiver drops a repeat of any of these by the ids inside it."""
 
 

@@ -142,6 +142,10 @@ class ExecutionLimitError(RepertoryError, code="execution_limit"):
     """The execution used up its model calls, tool calls, tokens, steps, hops or depth."""
 
 
+class NoTransitionError(RepertoryError, code="no_transition"):
+    """A workflow is in a state that no guard lets it leave."""
+
+
 class ToolError(RepertoryError, code="tool_error"):
     """Raised by a tool to tell the model what went wrong. The execution goes on."""
 

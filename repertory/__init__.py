@@ -7,9 +7,11 @@ from repertory.actors.calls import NOT_PERFORMED, ToolContext
 from repertory.actors.filters import Filters
 from repertory.actors.handoff.definition import Handoff, HandoffRunner
 from repertory.actors.models import Anthropic, OpenAIChat, OpenAIResponses
+from repertory.actors.workflow.definition import Workflow
 from repertory.codecs.errors import RepertoryError, ToolError
 from repertory.codecs.handoff import HandoffPolicy
 from repertory.codecs.messages import File
+from repertory.codecs.workflow import END
 from repertory.persistence import Persistence
 from repertory.ref import Ref
 from repertory.result import Result
@@ -18,6 +20,7 @@ from repertory.runtime.shell import Limits
 from repertory.system import ActorSystem
 
 __all__ = [
+    "END",
     "NOT_PERFORMED",
     "ActorSystem",
     "Agent",
@@ -38,5 +41,6 @@ __all__ = [
     "Result",
     "ToolContext",
     "ToolError",
+    "Workflow",
     "tool",
 ]

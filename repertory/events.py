@@ -10,15 +10,18 @@ from repertory.codecs.events import (
     ToolCall,
     ToolResult,
 )
+from repertory.codecs.workflow import FieldsUpdated, StateEntered
 from repertory.streams import Finished, Stream
 
 __all__ = [
     "ApprovalNeeded",
     "AssistantMessage",
     "Event",
+    "FieldsUpdated",
     "Finished",
     "HandedOff",
     "ReasoningDelta",
+    "StateEntered",
     "Stream",
     "TextDelta",
     "ToolCall",

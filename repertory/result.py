@@ -68,6 +68,16 @@ class Result(Generic[Output]):
         return self.outcome.standing.wait
 
     @property
+    def state(self) -> str:
+        """The state that an unfinished workflow is in."""
+        return self.outcome.state
+
+    @property
+    def fields(self) -> Any:
+        """An unfinished workflow's fields, as a dict of JSON data. None in `ref.events()` and for others."""
+        return builtins_of(self.outcome.fields)
+
+    @property
     def usage(self) -> Usage:
         return self.outcome.usage
 

@@ -132,6 +132,10 @@ class _Reader:
                 if isinstance(event, Finished) and event.execution_id == execution_id:
                     if error := event.result.error:
                         raise error
+                    if event.result.state and event.result.outcome.fields is None:  # the journal has none
+                        watched = yield outcome
+                        if watched.standing == event.result.outcome.standing:
+                            event = replace(event, result=Result(watched, self._host.definitions))
                     yield event
                     return
                 if isinstance(event, Event) and event.execution_id == execution_id:
