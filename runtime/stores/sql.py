@@ -56,6 +56,7 @@ class SqlStore:
         parsed = _parse(url)
         self._name = parsed.set(query={}).render_as_string(hide_password=True)
         self._readonly = readonly
+        self.claim_ends_with_process = _is_sqlite(parsed)
         self._closed = self._inherited = self._claimed = False
         self._writing = threading.Lock()
         self._writer: Connection | None = None
