@@ -38,6 +38,9 @@ class _NotPerformed:
     def __repr__(self) -> str:
         return "NOT_PERFORMED"
 
+    def __reduce__(self) -> str:
+        return "NOT_PERFORMED"  # the same object on a cluster's hosts
+
 
 NOT_PERFORMED: Final[Any] = _NotPerformed()
 """What `reconcile` returns when it finds that the call had no effect."""
