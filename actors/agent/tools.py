@@ -120,7 +120,7 @@ class FunctionTool(Tool):
                 self._add(name, parameter)
         super().__init__(function, self._schema(notes), **options)
         others = (function, self.reconcile, self.requires_approval)
-        self._takes = {id(each): self._wants(each) for each in others if callable(each)}
+        self._takes = [(each, self._wants(each)) for each in others if callable(each)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -139,7 +139,7 @@ class FunctionTool(Tool):
         return parsed
 
     def bind(self, function: Callable[..., Any], ctx: ToolContext, arguments: Any) -> Callable[[], Any]:
-        context, names = self._takes[id(function)]
+        context, names = next(wants for each, wants in self._takes if each is function)
         named = {name: arguments[name] for name in names}
         if context:
             named[context] = ctx
