@@ -106,7 +106,7 @@ class Signalled(Record, tag="workflow_signalled"):
 class SignalReturned(Record, tag="workflow_signal_returned"):
     """The child refused it, so its key counts as unused."""
 
-    request: str
+    wait: str
 
 
 class Request(Value):

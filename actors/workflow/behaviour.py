@@ -3,7 +3,6 @@
 from typing import Any
 
 from repertory.actors.executions import Executions
-from repertory.actors.state import CallState
 from repertory.actors.workflow import signals, steps
 from repertory.actors.workflow.definition import Workflow
 from repertory.actors.workflow.functions import guarded
@@ -12,7 +11,7 @@ from repertory.actors.workflow.versions import bring_up_to_date
 from repertory.actors.workflow.view import View
 from repertory.codecs import errors
 from repertory.codecs import workflow as facts
-from repertory.codecs.commands import Decide, Signal, Standing
+from repertory.codecs.commands import Decide, Signal, Standing, Submit
 from repertory.codecs.envelope import builtins_of
 from repertory.codecs.events import Event, ToolCall
 from repertory.codecs.values import canonical_json
@@ -75,12 +74,26 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
         self.end(step, output)
         return None
 
-    def check_decision(self, call: CallState, decision: Decide) -> None:
-        if decision.verdict == "succeeded" and self.definition is not None:
+    # Messages
+
+    def _check_admission(self, step: Step[WorkflowState], submit: Submit) -> None:
+        if type(submit.input) is not dict or submit.edits:
+            raise errors.RefusedError(f"{step.address} is a workflow, and takes a dict of fields only")
+        super()._check_admission(step, submit)
+
+    def _decide(self, step: Step[WorkflowState], decision: Decide) -> None:
+        """A result given for an action is checked now, while the person can still correct it."""
+        state, definition = step.state, self.definition
+        call = state.current.calls.get(decision.call_id) if state.current else None
+        resolves = call is not None and call.phase == "unknown" and decision.verdict == "succeeded"
+        if resolves and definition is not None and (_fits(step) or state.run.version == definition.version):
             try:
-                self.definition.fields.change(self.definition.fields.stored(decision.value))
+                View(step, self.services, definition).checked(definition.fields.stored(decision.value))
             except errors.InputError as error:
-                raise errors.InputError(f"that is no result of {call.name}: {error}") from None
+                raise errors.InputError(
+                    f"the result of call {decision.call_id} does not fit: {error}"
+                ) from None
+        super()._decide(step, decision)
 
     def _signal(self, step: Step[WorkflowState], signal: Signal) -> None:
         self._require_definition(step)
@@ -97,11 +110,14 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
             if execution is None:
                 raise errors.RefusedError(f"{step.address} cannot take {signal.event!r}: no run is under way")
             if self.definition is None or step.held or step.actor.broken or not _fits(step):
-                raise errors.RefusedError(f"{step.address} is blocked: {execution.standing.reason}")
-            signals.take(View(step, self.services, self.definition), signal)
+                raise errors.RefusedError(
+                    f"{step.address} is blocked: {step.held or execution.standing.reason}"
+                )
+            passed_on = signals.take(View(step, self.services, self.definition), signal)
         except errors.RepertoryError as refusal:
             return step.reply(refusal.with_traceback(None))
-        self.follow(step, execution.id)
+        if step.letter.follow or not passed_on:
+            self.follow(step, execution.id)
 
     def _receipt(self, step: Step[WorkflowState], receipt: outbox.Receipt) -> None:
         mail = step.state.outbox[receipt.to][0]
@@ -109,4 +125,4 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
         if type(mail) is Signal and not receipt.try_again:
             signals.on_receipt(step, receipt, mail)
 
-    handlers = {**Executions.handlers, Signal: _signal, outbox.Receipt: _receipt}
+    handlers = {**Executions.handlers, Signal: _signal, Decide: _decide, outbox.Receipt: _receipt}

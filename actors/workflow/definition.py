@@ -13,7 +13,7 @@ from repertory.actors.workflow.functions import Action, ActionCall, ActionOption
 from repertory.actors.workflow.graph import AFTER, AUTOMATIC, FAILURE, ON, Asking, State, Transition, connect
 from repertory.codecs.addresses import check_id, check_name
 from repertory.codecs.commands import Submit
-from repertory.codecs.errors import DefinitionError
+from repertory.codecs.errors import DefinitionError, InputError, OutputError
 from repertory.codecs.shapes import Shape
 from repertory.codecs.values import digest, seconds
 from repertory.codecs.workflow import END, Graph
@@ -254,7 +254,10 @@ class Workflow(Definition[Output]):
         return Submit(self.fields.initial(message if self._input is None else self._input(message)))
 
     def output(self, data: Any) -> Output:
-        output: Output = self.fields.load(data) if self.conclude is None else self.output_shape.load(data)
+        try:
+            output: Output = (self.fields if self.conclude is None else self.output_shape).load(data)
+        except InputError as error:
+            raise OutputError(f"the stored output does not fit today's {self.name}: {error}") from None
         return output
 
 

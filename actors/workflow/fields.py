@@ -12,6 +12,7 @@ from repertory.codecs.values import plain
 from repertory.codecs.workflow import NO_CHANGE, Change
 
 _REPLACE = "="  # after a field's name in updates: replace it, however it merges otherwise
+_NOT_UPDATES = "it must be a dict of updates or None, not {}"
 
 
 class Fields:
@@ -57,13 +58,15 @@ class Fields:
         if updates is None:
             return None
         if not isinstance(updates, dict):
-            raise InputError(f"it must be a dict of updates or None, not {type(updates).__name__}")
+            raise InputError(_NOT_UPDATES.format(type(updates).__name__))
         data: dict[str, Any] = plain(updates, "it")
         return data
 
-    def change(self, updates: dict[str, Any] | None) -> Change:
-        if not updates:
+    def change(self, updates: Any) -> Change:
+        if updates is None or updates == {}:
             return NO_CHANGE
+        if type(updates) is not dict:  # given by a person, while no definition was there to check it
+            raise InputError(_NOT_UPDATES.format(type(updates).__name__))
         change = Change({}, {}, {})
         for key, value in updates.items():
             name = key.removesuffix(_REPLACE)

@@ -17,6 +17,8 @@ from repertory.codecs.errors import CallbackError, ExecutionLimitError
 from repertory.codecs.values import plain
 from repertory.codecs.workflow import NO_CHANGE, Asked, Joined, Request
 
+_MOVING = Child("", "")  # stands for a waiting child to which a signal is on its way
+
 
 def drive(view: View, asking: Asking) -> Standing | None:
     """How the children stand; None once they are joined. Raises the error that fails the state."""
@@ -42,18 +44,8 @@ def drive(view: View, asking: Asking) -> Standing | None:
 
 
 def standing_of(state: WorkflowState, requests: list[str]) -> Standing:
-    open_children = state.execution.children
-    if not state.run.forwarded:
-        return children.standing(map(open_children.__getitem__, requests))
-    return children.standing(
-        Child("", "") if is_signalled(state, request) else open_children[request] for request in requests
-    )
-
-
-def is_signalled(state: WorkflowState, request: str) -> bool:
-    """Whether a signal is on its way to the wait that this child last reported."""
-    signal = state.run.forwarded.get(request)
-    return signal is not None and signal.wait == state.execution.children[request].standing.wait
+    open_children, signalled = state.execution.children, state.run.forwarded
+    return children.standing([_MOVING if each in signalled else open_children[each] for each in requests])
 
 
 def _read(view: View, asking: Asking, round: Round) -> bool:
@@ -90,8 +82,8 @@ def _fail(view: View, round: Round, failed: int) -> Standing:
     """An earlier child may still fail, and comes first. A later one is not cut off in mid-work."""
     state = view.step.state
     open_children = list(state.execution.children)
-    if open_children and standing_of(state, open_children).status == "running":
-        return standing_of(state, open_children)
+    if open_children and (standing := standing_of(state, open_children)).status == "running":
+        return standing
     if earlier := [request for request in open_children if index_of(request) < failed]:
         return standing_of(state, earlier)
     error = _reply(view, failed).error

@@ -39,7 +39,7 @@ class Run(msgspec.Struct):
     # These last for one visit.
     since: float | None = None
     round: Round | None = None
-    forwarded: dict[str, Signal] = {}  # by request, until that child has moved on
+    forwarded: dict[str, str] = {}  # request: the wait that was signalled, until that child reports
     failure: Failure | None = None
     target: str = ""
     trigger: str = ""
@@ -179,13 +179,14 @@ def _waited(state: WorkflowState, fact: facts.Waited) -> None:
 
 def _signalled(state: WorkflowState, fact: facts.Signalled) -> None:
     if fact.request:
-        state.run.forwarded[fact.request] = fact.signal
+        state.run.forwarded[fact.request] = fact.signal.wait
     else:
         state.run.kept.append(fact.signal)
 
 
 def _signal_returned(state: WorkflowState, fact: facts.SignalReturned) -> None:
-    del state.run.forwarded[fact.request]
+    if (run := state.opened) is not None:
+        run.forwarded = {request: wait for request, wait in run.forwarded.items() if wait != fact.wait}
 
 
 def _asked(state: WorkflowState, fact: facts.Asked) -> None:
@@ -204,10 +205,15 @@ def _child_asked(state: WorkflowState, fact: common.ChildAsked) -> None:
     state.round.launched = index_of(fact.request) + 1
 
 
+def _child_stood(state: WorkflowState, fact: common.ChildStood) -> None:
+    state.run.forwarded.pop(fact.request, None)
+
+
 def _child_ended(state: WorkflowState, fact: common.ChildEnded) -> None:
     round, index = state.round, index_of(fact.request)
     round.outcomes[index] = fact.outcome
     round.unread.append(index)
+    state.run.forwarded.pop(fact.request, None)
     if fact.outcome.failure is not None and (round.first_failed is None or index < round.first_failed):
         round.first_failed = index
 
@@ -225,6 +231,7 @@ APPLIERS: dict[type, Applier] = {
     common.Retried: extend(common.Retried, _resume),
     common.Stood: extend(common.Stood, _stood),
     common.ChildAsked: extend(common.ChildAsked, _child_asked),
+    common.ChildStood: extend(common.ChildStood, _child_stood),
     common.ChildEnded: extend(common.ChildEnded, _child_ended),
     facts.Opened: _opened,
     facts.Charted: _charted,

@@ -3,12 +3,13 @@
 from functools import partial
 from typing import Any
 
+from repertory.actors import children
 from repertory.actors.workflow.definition import Workflow
 from repertory.actors.workflow.functions import guarded
 from repertory.actors.workflow.state import Run, WorkflowState
 from repertory.codecs.envelope import builtins_of
 from repertory.codecs.errors import InputError, RepertoryError
-from repertory.codecs.workflow import END, Migrated
+from repertory.codecs.workflow import END, Leaving, Migrated
 from repertory.runtime.step import Step
 
 
@@ -29,7 +30,20 @@ def bring_up_to_date(step: Step[WorkflowState], workflow: Workflow[Any]) -> str:
         return f"this run{origin} does not fit today's {workflow.name}: {error}"
     if defaults or today.version != run.version:
         step.emit(Migrated(today.version, today.state, today.target, today.fields | defaults))
+    if _no_longer_rests(run, workflow):
+        children.cancel_all(step)
+        step.emit(Leaving(run.state))
     return ""
+
+
+def _no_longer_rests(run: Run, workflow: Workflow[Any]) -> bool:
+    """It was waiting, and its state is of another kind now. So it enters that state afresh."""
+    state = workflow.states.get(run.state)
+    if state is None or run.since is None or run.target:
+        return False
+    if run.round is None:
+        return not state.waits and state.asking is None
+    return state.asking is None and not run.round.joined
 
 
 def _migrated(run: Run, workflow: Workflow[Any]) -> Migrated:

@@ -13,7 +13,7 @@ from repertory.runtime.step import Step
 
 
 class View:
-    """Checking an update builds the typed state, so the guards that follow use that one."""
+    """Each call gets a state of its own. Checking an update builds one, which the next call takes."""
 
     __slots__ = ("_fields", "_typed", "services", "step", "workflow")
 
@@ -24,10 +24,12 @@ class View:
 
     def call(self, function: Inline, extra: Any = None) -> Any:
         fields = self.step.state.run.fields
-        if function.takes_state and self._fields != fields:
-            self._typed, self._fields = self.workflow.fields.load(fields), fields
+        typed = None
+        if function.takes_state:
+            typed = self._typed if self._fields == fields else self.workflow.fields.load(fields)
+            self._fields = None
         ctx = context_for(self.step, self.services) if function.takes_context else None
-        return function(self._typed, extra, ctx)
+        return function(typed, extra, ctx)
 
     def checked(self, updates: dict[str, Any] | None) -> Change:
         """Stored updates as a change, or an `InputError` if the fields would no longer be of their type."""
@@ -38,7 +40,6 @@ class View:
         return change
 
     def returned(self, function: Inline, updates: Any) -> Change:
-        self._fields = None  # it may have built its updates by changing the state that it was given
         try:
             return self.checked(self.workflow.fields.stored(updates))
         except InputError as error:
