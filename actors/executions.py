@@ -88,6 +88,9 @@ class Executions(Behaviour[S], Generic[S, D]):
             if state.alarms:
                 self._ring(step)
             self.catch_up(step)
+            if step.shell.awake is not None and state.current is not None:
+                for child in state.current.children.values():
+                    step.shell.rouse(child.address)
             if state.outbox:
                 outbox.deliver(step)
         if state.current is not None:
@@ -337,6 +340,11 @@ class Executions(Behaviour[S], Generic[S, D]):
         assert execution is not None
         if pending.expires is not None and pending.expires <= step.now:
             raise RefusedError(f"the approval of call {decision.call_id} has expired")
+        if decision.verdict == "not_performed" and decision.round is None and step.recall(name):
+            raise RefusedError(
+                f"call {decision.call_id} was already resolved once, ran again, and is unknown again; "
+                f"pass round={pending.round} if this answer is for the new attempt"
+            )
         if not request:
             call = execution.calls[decision.call_id]
             if decision.verdict == "not_performed" and calls.is_running(step, call):

@@ -108,11 +108,17 @@ class Ref(Generic[Output]):
         result: Any = None,
         *,
         by: str = "",
+        round: int | None = None,
     ) -> Future[Result[Output]]:
-        """Say what became of a call whose outcome is unknown. `not_performed` runs it."""
+        """Say what became of a call whose outcome is unknown. `not_performed` runs it.
+
+        Running one call yet again takes its pending `round`, so that a resent answer cannot do it.
+        """
+        if not (round is None or (type(round) is int and 0 < round < 2**32)):
+            raise InputError(f"round is that of the pending call, not {round!r:.80}")
         if outcome not in ("succeeded", "failed", "not_performed"):
             raise InputError(f"the outcome is succeeded, failed or not_performed, not {outcome!r}")
-        return self._decide(call_id, outcome, by, "", result)
+        return self._decide(call_id, outcome, by, "", result, round)
 
     # Executions
 
@@ -233,11 +239,11 @@ class Ref(Generic[Output]):
         )
 
     def _decide(
-        self, call_id: str, verdict: Verdict, by: str, reason: str, value: Any
+        self, call_id: str, verdict: Verdict, by: str, reason: str, value: Any, round: int | None = None
     ) -> Future[Result[Output]]:
         call_id, by = check_id(call_id, "a call id", _OUR_IDS), by and check_id(by, "by")
         return self._follow(
-            Decide(call_id, verdict, by, plain(str(reason), "the reason"), plain(value, "the value"))
+            Decide(call_id, verdict, by, plain(str(reason), "the reason"), plain(value, "the value"), round)
         )
 
     def _clear(self, *shelves: str) -> Future[str]:

@@ -147,6 +147,12 @@ class Shell:
         if not self.closing:
             self._post(address, Letter())
 
+    def rouse(self, address: str) -> None:
+        """End an actor's dormancy, because one that is awake waits for it."""
+        if self.awake is not None and address not in self.awake:
+            self.awake.add(address)
+            self.wake(address)
+
     def _route_here(self, address: str, mail: Mail) -> Future[Any]:
         future: Future[Any] = Future()
         self.send(address, Letter(mail, future, context=copy_context()))
