@@ -31,6 +31,13 @@ class Telemetry:
         self._meters = Meters(metrics.get_meter("repertory", meter_provider=meter_provider))
         self._content = content
 
+    def __getstate__(self) -> dict[str, bool]:
+        return {"content": self._content}
+
+    def __setstate__(self, state: dict[str, bool]) -> None:
+        """On a cluster's host it uses that process's global providers."""
+        Telemetry.__init__(self, content=state["content"])
+
     def attach(self, shell: Shell) -> None:
         spans = Spans(self._tracer, self._meters, self._content)
         shell.feeds.observers.append(spans.committed)
