@@ -135,5 +135,8 @@ class Shelves:
 def rebuild(shelves: Shelves, reader: Reader, manifest: Manifest) -> tuple[Setup, bytes]:
     """A request from its manifest alone. It blocks."""
     setup: Setup = reader.open(reader.blob(manifest.setup), f"the setup of {manifest.call_id}")
+    for span in manifest.spans:
+        if span.shelf != ADDED:
+            shelves.shelf(span.shelf)  # so that what the view reads stays in this cache
     fragments = shelves.view(reader, manifest.added).fragments(manifest.spans, setup, manifest.reasoning_from)
     return setup, wire_named(setup.wire).frame(setup, manifest.stream)(fragments)
