@@ -1,5 +1,7 @@
 """Durable LLM agents and workflows, as actors in your own process."""
 
+from typing import TYPE_CHECKING
+
 from repertory.actors.agent.definition import Agent
 from repertory.actors.agent.mcp import MCPServer
 from repertory.actors.agent.tools import tool
@@ -18,6 +20,18 @@ from repertory.result import Result
 from repertory.runtime.future import Future
 from repertory.runtime.shell import Limits
 from repertory.system import ActorSystem
+
+if TYPE_CHECKING:
+    from repertory.client import connect
+else:
+
+    def __getattr__(name):  # the client's imports would slow every start
+        if name != "connect":
+            raise AttributeError(f"module 'repertory' has no attribute {name!r}")
+        from repertory.client import connect
+
+        return connect
+
 
 __all__ = [
     "END",
@@ -42,5 +56,6 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "Workflow",
+    "connect",
     "tool",
 ]

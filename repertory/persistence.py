@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any, Self, TypeVar
 
+import msgspec
+
 from repertory.actors.agent import history
 from repertory.actors.agent.shelves import Shelves
 from repertory.actors.agent.state import AgentState
@@ -13,8 +15,9 @@ from repertory.codecs import facts
 from repertory.codecs.addresses import check_address, check_id
 from repertory.codecs.commands import Create
 from repertory.codecs.context import CONVERSATION
-from repertory.codecs.errors import InputError
+from repertory.codecs.errors import InputError, NotFoundError
 from repertory.codecs.messages import Usage
+from repertory.codecs.workflow import Graph
 from repertory.queries import addresses, fork, journal, model_calls
 from repertory.queries.journal import Journal
 from repertory.queries.views import (
@@ -115,6 +118,13 @@ class Persistence:
         else:
             among = iter(self.timeline(address, execution_id, after))
         return _page(journal.children(self._reader, among), limit)
+
+    def graph(self, address: str) -> Graph:
+        """The graph that a workflow's instance followed last."""
+        blob = getattr(addresses.state_of(self._reader, check_address(address)), "graph", "")
+        if not blob:
+            raise NotFoundError(f"no workflow has run at {address}")
+        return msgspec.json.decode(self._reader.blob(blob), type=Graph)
 
     def usage(self, address: str) -> Usage:
         """Of all its executions, and of their children that have ended. This reads the whole journal."""
