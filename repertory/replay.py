@@ -143,9 +143,9 @@ class _Replayer:
 
     def _check_header(self, header: Header, state: Any) -> None:
         status = state.current.standing.status if state.current else "idle"
-        if header.status not in (status, "blocked"):
+        if header.status not in (status, "blocked", "closed", "purging"):
             raise self._differs("the header", f"it says {header.status}, and the journal {status}")
-        if (status == "running" or state.outbox) and not header.unfinished:
+        if (status == "running" or state.outbox) and not (header.unfinished or header.held or state.purging):
             raise self._differs("the header", "it does not mark the actor's work as unfinished")
         for key in layout.index_keys(self._address, shard_of(self._address), header):
             if self._reader.store.get(key) is None:

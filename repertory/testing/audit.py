@@ -10,7 +10,7 @@ from repertory.replay import replay
 from repertory.runtime.reader import Reader
 from repertory.runtime.shell import Shell
 from repertory.runtime.stores import Store
-from repertory.testing.ledger import INDEX, LEAK, LOST, REBUILD, REWRITTEN, STUCK, Book, Ledger
+from repertory.testing.ledger import INDEX, LEAK, LOST, REBUILD, REWRITTEN, STUCK, UNTRUE, Book, Ledger
 
 Finding = tuple[str, str]
 
@@ -28,6 +28,10 @@ def unrest(ledger: Ledger, shell: Shell) -> str:
         if book.state is None or (shell.awake is not None and address not in shell.awake):
             continue
         standing = book.standing
+        if book.state.purging:
+            if not book.state.root:
+                return f"{address} is still being purged"
+            continue
         if standing is not None and standing.status in ("running", "retrying"):
             return f"{address} is still {standing.status}"
         if book.state.outbox and not (standing and standing.status == "blocked"):
@@ -41,6 +45,10 @@ def audit(ledger: Ledger, store: Store, shell: Shell) -> Iterator[Finding]:
         if book.state is not None:
             yield from _stored(book, store, persistence)
             yield from _at_rest(book, ledger)
+    for call_id, call in ledger.calls.items():
+        returned = any(run.outcome == "returned" and not run.process.dead for run in call.runs)
+        if returned and not (call.ended or call.late or ledger.purged):
+            yield UNTRUE, f"{call_id} returned with no crash, and its result is not in the journal"
     yield from _indexes(Reader(store), shell)
     yield from _leaks(ledger, shell)
 
@@ -57,6 +65,8 @@ def _stored(book: Book, store: Store, persistence: Persistence) -> Iterator[Find
 
 def _at_rest(book: Book, ledger: Ledger) -> Iterator[Finding]:
     state, standing = book.state, book.standing
+    if state.purging:
+        return
     open_ids = {*state.queue, *state.scheduled, *([state.current.id] if state.current else [])}
     for execution_id in book.accepted:
         if execution_id not in book.ended and execution_id not in open_ids:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import heapq
+import warnings
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
@@ -64,10 +65,11 @@ class VirtualLoop(asyncio.AbstractEventLoop):
 
     def close(self) -> None:
         self._closed = True
-        for task in self._tasks:
-            if not task.done():
-                with contextlib.suppress(Exception, asyncio.CancelledError):
-                    task.get_coro().close()  # type: ignore[union-attr]
+        with warnings.catch_warnings(action="ignore"):  # a kill leaves coroutines that were never awaited
+            for task in self._tasks:
+                if not task.done():
+                    with contextlib.suppress(Exception, asyncio.CancelledError):
+                        task.get_coro().close()  # type: ignore[union-attr]
         for kept in (self._tasks, self._ready, self._timers):
             kept.clear()
 

@@ -12,15 +12,16 @@ from typing import Any
 from repertory.actors.calls import Operation
 from repertory.actors.kinds import KINDS
 from repertory.codecs import facts, layout
-from repertory.codecs.agent import InputEntered, Replied
+from repertory.codecs.agent import InputEntered, Replied, ResultsEntered
 from repertory.codecs.commands import Delivered, Notice, Outcome, Standing, Submit
 from repertory.codecs.context import Manifest
 from repertory.codecs.values import digest
+from repertory.codecs.workflow import BackedOff
 from repertory.replay import difference
 from repertory.runtime.reader import Reader
 from repertory.runtime.step import Step
 from repertory.runtime.stores import Batch, Store
-from repertory.testing.clock import Mortal
+from repertory.testing.clock import PROCESS, Mortal
 from repertory.testing.story import Story
 from repertory.testing.strict import request_fault
 
@@ -29,6 +30,7 @@ TWICE = "a message is handled twice"
 ORDER = "messages are handled out of order"
 RERUN = "a call runs twice"
 UNRECORDED = "an effect runs before its intent is committed"
+UNTRUE = "the record of a call is untrue"
 STALE = "a stale result is accepted"
 INVALID = "a request is invalid"
 REBUILD = "the store does not rebuild what ran"
@@ -39,6 +41,8 @@ THREW = "an actor threw"
 STUCK = "work neither ends nor rests"
 LEAK = "something leaks"
 SCENARIO = "the scenario failed"
+
+_NOT_RUN = ("Error: The call was not run", "Error: The call was rejected")
 
 
 @dataclass
@@ -56,13 +60,14 @@ class Book:
     ended: dict[str, Outcome] = field(default_factory=dict)
     asking: Manifest | None = None
     manifests: dict[str, str] = field(default_factory=dict)  # digest to call id
-    requests: dict[str, bytes] = field(default_factory=dict)  # as sent, by call id
+    replied: set[str] = field(default_factory=set)
     offered: list[str] = field(default_factory=list)  # the keys that the host has sent, in order
     taken: int = 0  # how many of those are accepted or passed over
 
     @property
     def standing(self) -> Standing | None:
-        return self.state.current.standing if self.state and self.state.current else None
+        state = self.state
+        return state.current.standing if state and state.current and not state.purging else None
 
 
 @dataclass
@@ -78,7 +83,9 @@ class Run:
 class CallBook:
     starts: int = 0
     permits: int = 1  # one more each time that it is found not to have been performed
+    starter: Any = None  # the process that committed the last start
     ended: bool = False
+    late: bool = False
     runs: list[Run] = field(default_factory=list)
 
     @property
@@ -109,12 +116,20 @@ class Ledger:
             if (book := self.books.pop(prefix[1:-1].decode(), None)) is not None:
                 self._story.note("{} is erased", book.address)
                 self.purged.append(book)
+                self._check_erasure(book)
         for stream, _, items in batch.appends:
             address, name, _ = stream[1:].decode().split("\0")
             if name == layout.JOURNAL and items:
                 self._append(self.book(address), items)
                 if layout.own_key(address, layout.SNAPSHOT) in batch.records:
                     self._check_snapshot(self.book(address))
+
+    def _check_erasure(self, book: Book) -> None:
+        if book.state is not None and not book.state.purging:
+            self._fail(REWRITTEN, f"that of {book.address} is erased, and nobody purged it")
+        for other in self.books.values():
+            if other.state is not None and other.state.root == book.address:
+                self._fail(LEAK, f"{book.address} is erased, and its descendant {other.address} is not")
 
     def _append(self, book: Book, items: list[bytes]) -> None:
         new = [self._reader.open(item, f"a new fact of {book.address}") for item in items]
@@ -125,9 +140,20 @@ class Ledger:
             if book.state is None:
                 book.kind = KINDS[fact.kind]
                 book.state = book.kind.state_type()
+                if fact.root and self.book(fact.root).state is None:
+                    self._fail(LEAK, f"{book.address} is born, and its root {fact.root} does not exist")
             if (check := _CHECKS.get(type(fact))) is not None:
                 check(self, book, fact)
             book.kind.appliers[type(fact)](book.state, fact)
+            if type(fact) in (facts.Retried, BackedOff):
+                self._reopen(book)
+
+    def _reopen(self, book: Book) -> None:
+        """A failed action may run again, by its `retries=` or the host's `retry`."""
+        for name, open_call in book.state.current.calls.items():
+            call = self.calls.get(name)
+            if call is not None and open_call.phase in ("new", "ready"):
+                call.ended, call.permits = False, len(call.runs) + 1
 
     def _check_snapshot(self, book: Book) -> None:
         state, position = self._reader.snapshot(book.address, book.kind)
@@ -188,12 +214,26 @@ class Ledger:
         if book.asking is None or book.asking.call_id != fact.call_id:
             self._fail(STALE, f"{book.address} took a reply to {fact.call_id}, which it no longer awaited")
         book.asking = None
+        book.replied.add(fact.call_id)
+
+    def _results_entered(self, book: Book, fact: ResultsEntered) -> None:
+        for message in fact.messages:
+            call = self.calls.get(message.call_id)
+            if call and len(call.runs) >= call.permits and message.text.startswith(_NOT_RUN):
+                self._fail(UNTRUE, f"{book.address} tells the model that {message.call_id} did not run")
+
+    def _call_unknown(self, book: Book, fact: facts.CallUnknown) -> None:
+        if "process stopped" in fact.pending.reason and not self.calls[fact.pending.call_id].starter.dead:
+            self._fail(UNTRUE, f"{book.address} lost the outcome of {fact.pending.call_id} with no crash")
+
+    def _late_result(self, book: Book, fact: facts.LateResult) -> None:
+        self.calls[fact.result.call_id].late = True
 
     def _call_started(self, book: Book, fact: facts.CallStarted) -> None:
         call = self.calls.setdefault(fact.call_id, CallBook())
         if call.ended:
             self._fail(RERUN, f"{book.address} started {fact.call_id} after its end")
-        call.starts += 1
+        call.starts, call.starter = call.starts + 1, PROCESS.get()
 
     def _call_ended(self, book: Book, fact: facts.CallEnded) -> None:
         call = self.calls.setdefault(fact.call_id, CallBook())
@@ -236,9 +276,11 @@ class Ledger:
         books = [book for book in self.incarnations(address) if execution_id in book.accepted]
         if not books:
             self._fail(LOST, f"{address} answered for {execution_id}, and the store does not hold it")
-        elif type(answer) is Outcome and answer.ended and answer.standing.status != "failed":
-            if books[0].ended.get(execution_id) != answer:  # one that failed may have been retried since
-                self._fail(LOST, f"the store does not hold the end of {execution_id} that the host was told")
+            return
+        # One that failed may have been retried since.
+        final = type(answer) is Outcome and answer.standing.status in ("completed", "cancelled")
+        if final and books[0].ended.get(execution_id) != answer:
+            self._fail(LOST, f"the store does not hold the end of {execution_id} that the host was told")
 
     def requested(self, address: str, wire: str, body: bytes) -> str:
         """Returns the id of the model call."""
@@ -248,7 +290,8 @@ class Ledger:
         name = digest(body)
         for book in self.incarnations(address):
             if name in book.manifests:
-                book.requests[book.manifests[name]] = body
+                if book.manifests[name] in book.replied:
+                    self._fail(RERUN, f"{address} repeats a model call whose reply it has stored")
                 return book.manifests[name]
         self._fail(UNRECORDED, f"{address} sent a request that no stored manifest describes")
         return ""
@@ -277,10 +320,13 @@ _CHECKS: dict[type, Callable[[Ledger, Book, Any], None]] = {
     facts.Ended: Ledger._ended,
     facts.CallStarted: Ledger._call_started,
     facts.CallEnded: Ledger._call_ended,
+    facts.CallUnknown: Ledger._call_unknown,
+    facts.LateResult: Ledger._late_result,
     facts.CallNotPerformed: Ledger._not_performed,
     facts.Decided: Ledger._decided,
     Delivered: Ledger._delivered,
     InputEntered: Ledger._input_entered,
     Manifest: Ledger._manifest,
     Replied: Ledger._replied,
+    ResultsEntered: Ledger._results_entered,
 }

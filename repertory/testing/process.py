@@ -1,6 +1,7 @@
 """One life of a simulated process: the production `ActorSystem` in a world that can fail it."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Iterator, MutableSet, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -186,32 +187,30 @@ class _World(World):
                 if not uninterrupted:  # a result on its way cannot be called back
                     raise
 
-    def _call(self, effect: Effect, operation: Operation, function: Callable[[], Any]) -> Awaitable[Any]:
-        def enter() -> Run:
-            return self._sim.ledger.entering(self._process, effect.key, operation)
+    async def _call(self, effect: Effect, operation: Operation, body: Callable[[], Any], *rest: Any) -> Any:
+        runs: list[Run] = []
 
         def plain() -> Any:
-            with _Recording(enter()) as run:
-                run.value = function()
-                return run.value
+            runs.append(run := self._sim.ledger.entering(self._process, effect.key, operation))
+            try:
+                value = body()
+            except BaseException:
+                run.outcome = "raised"
+                raise
+            if not inspect.isawaitable(value):
+                run.outcome, run.value = "returned", value
+            return value
 
         async def coroutine() -> Any:
-            with _Recording(enter()) as run:
-                run.value = await function()
-                return run.value
+            return await plain()
 
-        return Effect.call(effect, coroutine if is_async(function) else plain)
-
-
-class _Recording:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def __enter__(self) -> Run:
-        return self._run
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._run.outcome = "returned" if kind is None else "raised"
+        try:
+            value = await Effect.call(effect, coroutine if is_async(body) else plain, *rest)
+            runs[0].outcome, runs[0].value = "returned", value
+            return value
+        finally:
+            if runs and runs[0].outcome == "running":
+                runs[0].outcome = "raised"
 
 
 class _Store:

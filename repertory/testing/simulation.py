@@ -190,8 +190,13 @@ class Simulation:
         self.loop.create_task(work, context=outside).add_done_callback(done, context=outside)
 
     async def repeat(self, address: str, mail: Mail) -> None:
+        purged = len(self.ledger.purged)
         await asyncio.sleep(self.random.choice((0.001, 0.05, 3)))
         process = await self.up()
+        # A purge forgets what was delivered. It waits for the sender's effects, and knows of no copy.
+        books = self.ledger.books.values()
+        if len(self.ledger.purged) > purged or any(book.state and book.state.purging for book in books):
+            return
         self.story.note("a copy of a {} reaches {}", type(mail).__name__.lower(), address)
         process.enter(process.deliver, address, mail)
 
