@@ -29,6 +29,16 @@ class Shape:
         ):
             self.schema["description"] = " ".join(notes)
 
+    @property
+    def definitions(self) -> dict[str, Any]:
+        return dict(self.schema.get("$defs", {}))
+
+    def prefixed(self, prefix: str) -> dict[str, Any]:
+        """The schema with its definitions renamed, so that it can stand beside another's."""
+        text = msgspec.json.encode(self.schema).decode().replace('"#/$defs/', f'"#/$defs/{prefix}')
+        schema = msgspec.json.decode(text)
+        return {**schema, "$defs": {prefix + title: each for title, each in schema["$defs"].items()}}
+
     def load(self, data: Any) -> Any:
         """A value of the type that shares nothing with `data`, or an `InputError` that says why not."""
         try:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from repertory.codecs import layout
 from repertory.codecs.addresses import shard_of
-from repertory.codecs.commands import Inspect, Watch
+from repertory.codecs.commands import Inspect, Submit, Watch
 from repertory.codecs.errors import (
     ActorError,
     ConflictError,
@@ -170,8 +170,11 @@ class Actor(LoopActor):
         shell = self.shell
         self._crashes = self._store_failures = 0
         self.effects, self.waiters = step.effects, step.waiters
-        shell.backlog += step.backlog - self.backlog
-        self.backlog = step.backlog
+        backlog = step.backlog
+        if self.actor_inbox.letters:
+            backlog += sum(type(letter.message) is Submit for letter in self.actor_inbox.letters)
+        shell.backlog += backlog - self.backlog
+        self.backlog = backlog
         if step.due is not None:
             shell.timers.note(self.shard, step.due)
         if step.facts:

@@ -105,7 +105,9 @@ class Effect:
 
     def raise_if_interrupted(self, error: BaseException) -> None:
         """Tell what users' code raised by itself from what our cancelling made it raise."""
-        if self._task is None or self._task.cancelling() or isinstance(error, GeneratorExit):
+        # A `TaskGroup` that fails can leave its task marked as cancelling, so that alone is no proof.
+        stopped = self.cancelled or isinstance(error, asyncio.CancelledError)
+        if self._task is None or (stopped and self._task.cancelling()):
             raise error if isinstance(error, GeneratorExit) else asyncio.CancelledError from error
 
     async def _perform(self) -> None:

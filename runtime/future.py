@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Callable, Generator
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 import pykka
 
 from repertory.codecs.errors import DeadlockError, WaitTimeoutError
+
+log = logging.getLogger("repertory")
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -128,7 +131,10 @@ class Future(pykka.Future[T]):
             self._done = True
             callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
-            callback()
+            try:
+                callback()
+            except Exception:
+                log.exception("A future's callback failed")
 
     def _forget(self, callback: Callable[[], object]) -> None:
         with _guard, contextlib.suppress(ValueError):

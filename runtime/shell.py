@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar, cast
 from repertory.codecs.commands import Create, Mail, Notice, Submit
 from repertory.codecs.errors import (
     ClosedError,
+    InputError,
     OverloadedError,
     OwnershipError,
     RepertoryError,
@@ -58,6 +59,12 @@ class Limits:
     """Plain-function tools and actions running at once."""
     snapshot_every: int = 256
     """Facts between two snapshots of an actor, at least."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 0 if name == "max_idle" else 1
+            if type(value) is not int or value < least:
+                raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
 class Shell:
@@ -166,7 +173,7 @@ class Shell:
             actor = self.actors.get(address)
             if actor is not None and len(actor.actor_inbox.letters) >= limits.max_pending:
                 raise OverloadedError(f"{address} has {limits.max_pending:,} messages waiting")
-            if self.backlog + self._screened + len(self._ready) >= limits.max_backlog:
+            if self.backlog + self._screened >= limits.max_backlog:
                 raise OverloadedError(f"the system has {limits.max_backlog:,} unfinished messages")
         screening = None
         if type(message) is Submit:
@@ -209,6 +216,9 @@ class Shell:
         actor = self.actors.get(address)
         if actor is None:
             actor = self.actors[address] = Actor(self, address)
+        if type(letter.message) is Submit:  # it counts from now, not from its commit
+            actor.backlog += 1
+            self.backlog += 1
         actor.actor_ref.tell(letter)
 
     # Turns

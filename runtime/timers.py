@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from repertory.codecs import layout
+from repertory.codecs.errors import CorruptError
 
 if TYPE_CHECKING:
     from repertory.runtime.shell import Shell
@@ -69,15 +71,22 @@ class Timers:
             shell.read(lambda: self._scan(due, now), scanned)
 
     def _scan(self, due: dict[int, float], now: float) -> tuple[list[str], dict[int, float]]:
-        rows, addresses, upcoming = self._shell.reader.rows, [], {}
+        addresses, upcoming = [], {}
         for shard, since in due.items():
-            if since == _FROM_THE_START:
-                prefix = layout.unfinished_prefix(shard)
-                addresses += [row.key[len(prefix) :].decode() for row in rows(prefix)]
-            for row in rows(layout.timer_prefix(shard), layout.timer_prefix(shard, since), page=4):
-                at, address = layout.timer_of(row.key)
-                if at > now:
-                    upcoming[shard] = at
-                    break
-                addresses.append(address)
+            try:
+                for at, address in self._entries(shard, since):
+                    if at > now:
+                        upcoming[shard] = at
+                        break
+                    addresses.append(address)
+            except CorruptError as error:  # it will not pass, and must not hold up the other shards
+                log.error("Some actors of shard %d will not wake until they get a message: %s", shard, error)
         return addresses, upcoming
+
+    def _entries(self, shard: int, since: float) -> Iterator[tuple[float, str]]:
+        rows = self._shell.reader.rows
+        if since == _FROM_THE_START:
+            prefix = layout.unfinished_prefix(shard)
+            yield from ((since, row.key[len(prefix) :].decode()) for row in rows(prefix))
+        for row in rows(layout.timer_prefix(shard), layout.timer_prefix(shard, since), page=4):
+            yield layout.timer_of(row.key)

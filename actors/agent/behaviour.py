@@ -91,6 +91,10 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
             if handing_over is not None:
                 self.end(step, transfer=handing_over)
                 return None
+        if turn.had_last_word:  # a retry; a provider would continue that reply, or refuse the request
+            record(
+                step, facts.Corrected(Message("user", (Text("That reply could not be used. Try again."),)))
+            )
         if not turn.asking:
             _check_limits(step.state, definition)
         offers = submit.seat.offers if submit.seat else ()

@@ -67,4 +67,4 @@ class Retries:
 
 
 def _pool(step: Step[AgentState], planner: Planner) -> Pool:
-    return step.shell.pool(planner.model, planner.model.max_concurrency)
+    return step.shell.pool(planner.model.identity, planner.model.max_concurrency)

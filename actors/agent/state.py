@@ -34,6 +34,7 @@ class Turn(msgspec.Struct):
     failing_since: float = 0.0
     retry_at: float | None = None
     cause: str = ""
+    had_last_word: bool = False  # the conversation ends in a reply of the model's
     reply: Message | None = None  # the one whose calls are open
     redact: dict[str, tuple[str, ...]] = {}
     answers: dict[str, Outcome] = {}  # from children, by call id
@@ -83,7 +84,7 @@ def _started(state: AgentState, fact: Started) -> None:
 
 
 def _retried(state: AgentState, fact: Retried) -> None:
-    state.turn = Turn(state.turn.input_at, state.turn.exchange_at)
+    state.turn = Turn(state.turn.input_at, state.turn.exchange_at, had_last_word=state.turn.had_last_word)
 
 
 def _input_entered(state: AgentState, fact: facts.InputEntered) -> None:
@@ -115,6 +116,7 @@ def _replied(state: AgentState, fact: facts.Replied) -> None:
         turn.tool_calls += len(execution.calls)
         turn.corrections += fact.message.incomplete
     else:
+        turn.had_last_word = True
         _grow(state, CONVERSATION)
 
 
@@ -125,6 +127,7 @@ def _results_entered(state: AgentState, fact: facts.ResultsEntered) -> None:
 
 def _corrected(state: AgentState, fact: facts.Corrected) -> None:
     state.turn.corrections += 1
+    state.turn.had_last_word = False
     _grow(state, CONVERSATION)
 
 

@@ -114,6 +114,7 @@ class FunctionTool(Tool):
         self._shapes: dict[str, Shape] = {}
         self._required: list[str] = []
         self._defaults: dict[str, Any] = {}
+        self._factories: dict[str, Callable[[], Any]] = {}
         fixed = function.keywords if isinstance(function, partial) else {}
         for parameter in _parameters(function):
             if not _is_context(parameter) and parameter.name not in fixed:
@@ -127,6 +128,7 @@ class FunctionTool(Tool):
 
     def parse(self, text: str) -> dict[str, Any]:
         given, parsed = arguments_in(text), dict(self._defaults)
+        parsed |= {name: make() for name, make in self._factories.items() if name not in given}
         for name, value in given.items():
             if name not in self._shapes:
                 raise InputError(f"there is no parameter {name!r}; use: {', '.join(self._shapes) or 'none'}")
@@ -152,23 +154,22 @@ class FunctionTool(Tool):
         hint = Any if parameter.annotation is parameter.empty else parameter.annotation
         if type(default).__name__ == "FieldInfo":  # written as `cents: int = Field(gt=0)`
             hint = Annotated[hint, default]
-            default = (
-                parameter.empty if default.is_required() else default.get_default(call_default_factory=True)
-            )
+            if default.default_factory is not None:
+                self._factories[name] = default.default_factory
+            default = parameter.empty if default.is_required() else default.get_default()
         self._shapes[name] = Shape(hint, f"parameter {name} of {tool_name}")
         if default is parameter.empty:
             self._required.append(name)
-        else:
+        elif name not in self._factories:
             self._defaults[name] = default
 
     def _schema(self, notes: dict[str, str]) -> dict[str, Any]:
         properties: dict[str, Any] = {}
         definitions: dict[str, Any] = {}
         for name, shape in self._shapes.items():
-            properties[name] = schema = dict(shape.schema)
-            for title, definition in schema.pop("$defs", {}).items():
-                if definitions.setdefault(title, definition) != definition:
-                    raise DefinitionError(f"two different types among a tool's parameters are named {title}")
+            clash = any(definitions.get(title, each) != each for title, each in shape.definitions.items())
+            properties[name] = schema = shape.prefixed(f"{name}_") if clash else dict(shape.schema)
+            definitions |= schema.pop("$defs", {})
             if name in notes:
                 schema["description"] = notes[name]
             if name in self._defaults:

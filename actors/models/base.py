@@ -42,6 +42,11 @@ class Model:
         self.settings = dict(settings or {})
         self.max_concurrency = max_concurrency
 
+    @property
+    def identity(self) -> object:
+        """Models with an equal one share their `max_concurrency` and a provider's Retry-After."""
+        return self
+
     async def complete(self, request: ModelRequest) -> Reply:
         """Make one attempt. Raise a `ModelError` of the kind that says whether another may help."""
         raise NotImplementedError

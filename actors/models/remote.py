@@ -68,6 +68,11 @@ class RemoteModel(Model):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    @cached_property
+    def identity(self) -> object:
+        account = (self._base_url, self._api_key, *self._headers.items(), self._sdk)
+        return type(self), self.name, self.max_concurrency, account
+
     def key_headers(self, key: str) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"} if key else {}
 
