@@ -29,6 +29,7 @@ class Reply:
 
     def __init__(self, index: int, request: Request, outcome: Outcome, to: Definition[Any] | None) -> None:
         self.index, self.name, self.member = index, request.name, request.member
+        self.agent = outcome.agent or request.name  # differs from `name` for a handoff runner
         self.tag = builtins_of(request.tag)
         self.address, self.usage = outcome.address, outcome.usage
         self._outcome, self._answerer = outcome, to

@@ -7,8 +7,8 @@ from typing import Any
 
 import repertory
 from bench.script import API_KEY, INSTRUCTIONS, lookup
-from bench.subjects import Ask, Count, Setting, Stream
-from repertory import ActorSystem, Agent, OpenAIChat
+from bench.subjects import Ask, Count, Dispatch, Setting, Stream
+from repertory import ActorSystem, Agent, OpenAIChat, patterns
 from repertory.events import TextDelta
 
 
@@ -38,6 +38,15 @@ def handoff(setting: Setting) -> AbstractAsyncContextManager[Ask]:
     triage = agent_for(setting, "triage")
     edge = repertory.Handoff(triage, agent_for(setting, "answer"), description="Transfer the conversation.")
     return open_ask(setting, repertory.HandoffRunner("desk", main=triage, handoffs=[edge]))
+
+
+@asynccontextmanager
+async def dispatch(setting: Setting) -> AsyncIterator[Dispatch]:
+    async def send(parent: str, questions: list[str]) -> list[str]:
+        return [answer.output for answer in await ask(parent, questions)]
+
+    async with open_ask(setting, patterns.Dispatch("fan", agent_for(setting, "answer"))) as ask:
+        yield send
 
 
 @asynccontextmanager
