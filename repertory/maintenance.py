@@ -1,4 +1,4 @@
-"""Jobs on a whole store: backup, moving, releasing and retention. Each blocks until it is done.
+"""Jobs on a whole store: backup, moving, verifying, releasing and retention. Each blocks until it is done.
 
 A `Store` object that is passed in stays open.
 """
@@ -15,19 +15,22 @@ from msgspec.structs import replace
 
 from repertory.actors.lifecycle import held_labels
 from repertory.codecs import layout
-from repertory.codecs.addresses import CHILD, shard_of
+from repertory.codecs.addresses import CHILD, check_id, shard_of
+from repertory.codecs.errors import CorruptError, NotFoundError
 from repertory.codecs.layout import JOURNAL, Header
 from repertory.codecs.values import seconds
 from repertory.host import Host
+from repertory.persistence import Persistence
 from repertory.queries.views import AddressInfo
 from repertory.ref import Ref
+from repertory.replay import Replay, replay
 from repertory.runtime.future import Future
 from repertory.runtime.reader import Reader
 from repertory.runtime.step import reindex
 from repertory.runtime.stores import Batch, Store, open_store
 from repertory.runtime.stores.copy import Copied, copy_store
 
-__all__ = ["backup", "copy", "expire", "release_all"]
+__all__ = ["backup", "copy", "expire", "release_all", "verify"]
 
 Where = str | os.PathLike[str] | Store
 Progress = Callable[[str, Copied], None]
@@ -50,6 +53,21 @@ def copy(source: Where, target: Where, progress: Progress | None = None) -> Copi
         reading.claim()
         with _opened(target) as writing:
             return copy_store(reading, writing, progress)
+
+
+def verify(store: Where, prefix: str = "") -> Iterator[tuple[str, Replay | CorruptError]]:
+    """Replay each address, children too. Damage to one does not hide the others."""
+    with _opened(store, readonly=True) as opened:
+        reader, stored = Reader(opened), Persistence(opened)
+        for row in reader.rows(layout.header_key(prefix and check_id(prefix, "prefix"))):
+            address = row.key[len(layout.HEADERS) :].decode()
+            try:
+                yield address, replay(stored, address)
+            except CorruptError as damage:
+                if reader.store.get(row.key) is not None:  # or else it was purged meanwhile
+                    yield address, damage
+            except NotFoundError:
+                pass
 
 
 def release_all(system: Host, prefix: str = "", each: Callable[[str], None] | None = None) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from repertory.actors.agent.state import Turn
 from repertory.actors.definition import Services
 from repertory.actors.executions import unfinished_outcome
 from repertory.actors.kinds import KINDS
@@ -16,6 +15,7 @@ from repertory.codecs.addresses import CHILD, SHARDS
 from repertory.codecs.commands import Outcome
 from repertory.codecs.errors import InputError, NotFoundError
 from repertory.codecs.layout import Header
+from repertory.queries.redaction import shown
 from repertory.queries.views import AddressDetail, AddressInfo, Waiting
 from repertory.runtime.reader import Reader
 
@@ -82,7 +82,7 @@ def detail(reader: Reader, address: str) -> AddressDetail:
         raise NotFoundError(f"the store has nothing at {address}")
     state, head, _ = reader.fold(address, KINDS[header.kind])
     own = {
-        name: _without_reply(getattr(state, name))
+        name: shown(getattr(state, name))
         for name in state.__struct_fields__
         if name not in ExecutionsState.__struct_fields__
     }
@@ -105,12 +105,8 @@ def state_of(reader: Reader, address: str) -> Any:
 
 
 def standing_of(address: str, header: Header, state: Any, execution_id: str) -> Outcome | None:
-    return unfinished_outcome(address, state, execution_id, KINDS[header.kind](Services()).answerer(state))
-
-
-def _without_reply(value: Any) -> Any:
-    """An open reply holds arguments that may be redacted. The transcript and the timeline show it."""
-    return msgspec.structs.replace(value, reply=None) if isinstance(value, Turn) else value
+    agent = KINDS[header.kind](Services()).answerer(state)
+    return unfinished_outcome(address, state, execution_id, agent, header.held)
 
 
 def _names_of_kind(reader: Reader, prefix: str, kind: str) -> Iterator[str]:

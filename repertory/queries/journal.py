@@ -13,7 +13,7 @@ from repertory.codecs.errors import NotFoundError
 from repertory.codecs.layout import JOURNAL
 from repertory.codecs.messages import File, Text, Usage
 from repertory.queries.addresses import standing_of
-from repertory.queries.redaction import Redactor
+from repertory.queries.redaction import Redactor, shown
 from repertory.queries.views import ChildInfo, ExecutionInfo, JournalEntry
 from repertory.runtime.reader import Reader
 
@@ -61,7 +61,7 @@ class Journal:
 
     def outcome(self, execution_id: str) -> Outcome | None:
         ended = self._ended(execution_id)
-        return ended.fact.outcome if ended else self._unfinished(execution_id)
+        return shown(ended.fact.outcome) if ended else self._unfinished(execution_id)
 
     def timeline(self, execution_id: str) -> Iterator[JournalEntry]:
         """The facts of one execution, without the mail that carried them or those of its neighbours."""
@@ -93,7 +93,7 @@ class Journal:
     def _describe(self, accepted: JournalEntry) -> ExecutionInfo:
         execution_id, submit = accepted.fact.execution_id, accepted.fact.submit
         ended = self._ended(execution_id)
-        outcome = ended.fact.outcome if ended else self._unfinished(execution_id)
+        outcome = shown(ended.fact.outcome) if ended else self._unfinished(execution_id)
         if outcome is None:
             raise NotFoundError(f"{self._address} was purged while it was being read")
         given = " ".join(map(_part, submit.parts)) if submit.parts else submit.input

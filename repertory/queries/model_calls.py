@@ -14,7 +14,7 @@ from repertory.codecs.facts import Started
 from repertory.codecs.messages import Call, File, Message, Part, Setup, Text
 from repertory.codecs.values import digest
 from repertory.queries.journal import backwards, entries
-from repertory.queries.redaction import hide, hide_item
+from repertory.queries.redaction import hide, shown
 from repertory.queries.views import (
     Change,
     ContextItem,
@@ -82,9 +82,9 @@ def detail(reader: Reader, address: str, position: int | None) -> ModelCallDetai
     change = before and _change(reader, before, manifest, call.setup)
     new, view = set(_places(change.added if change else manifest.spans)), shelves.view(reader, manifest.added)
 
-    def shown(place: tuple[str, int]) -> ContextItem:
+    def listed(place: tuple[str, int]) -> ContextItem:
         item = view.item(*place)
-        text = "\n".join(f"{message.role}: {text_of(message)}" for message in hide_item(item).messages)
+        text = "\n".join(f"{message.role}: {text_of(message)}" for message in shown(item).messages)
         return ContextItem(*place, item.category, item_tokens(item, estimate_tokens), text, place in new)
 
     newest = (
@@ -92,8 +92,8 @@ def detail(reader: Reader, address: str, position: int | None) -> ModelCallDetai
         for span in reversed(manifest.omitted)
         for at in reversed(range(span.start, span.stop))
     )
-    sent = [shown(place) for place in _places(manifest.spans)]
-    omitted = [shown(place) for place in islice(newest, _OMITTED_SHOWN)][::-1]
+    sent = [listed(place) for place in _places(manifest.spans)]
+    omitted = [listed(place) for place in islice(newest, _OMITTED_SHOWN)][::-1]
     fixed = setup_tokens(call.setup, estimate_tokens)
     return ModelCallDetail(info, call.setup, fixed, sent, omitted, change, reply, call.exact)
 

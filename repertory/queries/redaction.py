@@ -1,18 +1,19 @@
 """Hiding the parameters that a tool's `redact` names, wherever a listing or a trace shows a call."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from repertory.actors.agent.state import Turn
 from repertory.actors.agent.tools import REDACTED, redacted
-from repertory.codecs.agent import Replied, Shelved
-from repertory.codecs.commands import Submit
+from repertory.codecs.agent import Replied
 from repertory.codecs.context import Item
-from repertory.codecs.facts import Accepted, Decided
+from repertory.codecs.facts import Decided
 from repertory.codecs.messages import Call, Message
 
+T = TypeVar("T")
 Hidden = Mapping[str, tuple[str, ...]]
 
 
@@ -28,14 +29,29 @@ def hide(message: Message, hidden: Hidden) -> Message:
     return replace(message, parts=tuple(parts))
 
 
-def hide_item(item: Item) -> Item:
-    if not item.redact:
-        return item
-    return replace(item, messages=tuple(hide(message, item.redact) for message in item.messages))
+def shown(value: T) -> T:
+    """Any fact, state or outcome. Items travel inside many of them, so all of it is searched."""
+    result: T = _shown(value)
+    return result
+
+
+def _shown(value: Any) -> Any:
+    kind = type(value)
+    if kind is Item:
+        return replace(value, messages=tuple([hide(message, value.redact) for message in value.messages]))
+    if kind is Replied:
+        return replace(value, message=hide(value.message, value.redact))
+    if kind is Turn and value.reply is not None:
+        value = replace(value, reply=hide(value.reply, value.redact))
+    if isinstance(value, msgspec.Struct):
+        return replace(value, **{name: _shown(getattr(value, name)) for name in value.__struct_fields__})
+    if kind is dict:
+        return {key: _shown(each) for key, each in value.items()}
+    return kind(map(_shown, value)) if kind is list or kind is tuple else value
 
 
 class Redactor:
-    """Takes one execution's facts in order, since a decision does not name its tool."""
+    """Takes one execution's facts in order, since a decision with edited arguments does not name its tool."""
 
     def __init__(self) -> None:
         self._hidden: dict[str, tuple[str, ...]] = {}  # by call
@@ -43,20 +59,11 @@ class Redactor:
     def fact(self, fact: Any) -> Any:
         if type(fact) is Replied:
             self._hidden = {call.id: fact.redact.get(call.name, ()) for call in fact.message.calls}
-            return replace(fact, message=hide(fact.message, fact.redact))
-        if type(fact) is Shelved:
-            return replace(fact, item=hide_item(fact.item))
-        if type(fact) is Accepted:
-            return replace(fact, submit=_hide_edits(fact.submit))
-        if type(fact) is Decided and fact.decision.verdict == "approved" and fact.decision.value:
-            # Of a child's call, only the child knows what may be shown.
+        elif type(fact) is Decided and fact.decision.verdict == "approved" and fact.decision.value:
             edited = fact.decision.value
-            hidden = self._hidden.get(fact.decision.call_id, edited)
-            shown = {name: REDACTED if name in hidden else value for name, value in edited.items()}
-            return replace(fact, decision=replace(fact.decision, value=shown))
-        return fact
-
-
-def _hide_edits(submit: Submit) -> Submit:
-    edits = [replace(edit, items=tuple(map(hide_item, edit.items))) for edit in submit.edits]
-    return replace(submit, edits=tuple(edits))
+            hidden = self._hidden.get(
+                fact.decision.call_id, edited
+            )  # of a child's call, only the child knows
+            value = {name: REDACTED if name in hidden else each for name, each in edited.items()}
+            return replace(fact, decision=replace(fact.decision, value=value))
+        return shown(fact)

@@ -27,7 +27,7 @@ from repertory.codecs.commands import Outcome, Submit
 from repertory.codecs.context import Manifest
 from repertory.codecs.errors import Failure
 from repertory.codecs.messages import Message, Reply, Setup
-from repertory.queries.redaction import Hidden, hide, hide_item
+from repertory.queries.redaction import Hidden, hide, shown
 from repertory.runtime.actor import Actor
 from repertory.runtime.effects import Effect
 from repertory.runtime.step import Step
@@ -150,8 +150,8 @@ class Spans:
         if not reconciles:
             attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.type": "function"}
         if self._with_content and isinstance(call.arguments, str):
-            shown = redacted(call.arguments, hidden.get(call.name, ()))
-            attributes["gen_ai.tool.call.arguments"] = content.as_json(shown)
+            arguments = redacted(call.arguments, hidden.get(call.name, ()))
+            attributes["gen_ai.tool.call.arguments"] = content.as_json(arguments)
         name = f"{'reconcile' if reconciles else 'execute_tool'} {call.name}"
         with self._current(name, parent, SpanKind.INTERNAL, attributes) as span:
             finished = await work(effect)
@@ -201,7 +201,7 @@ async def _chat_content(actor: Actor, manifest: Manifest, shelves: Any, reply: R
         answer = hide(Message("assistant", reply.parts), hidden)
         return {
             "gen_ai.system_instructions": content.instructions(setup.instructions),
-            "gen_ai.input.messages": content.inputs(m for item in items for m in hide_item(item).messages),
+            "gen_ai.input.messages": content.inputs(m for item in items for m in shown(item).messages),
             "gen_ai.output.messages": content.output(answer, _finish_reason(reply)),
         }
 
