@@ -1,0 +1,1 @@
+from tests.agent.rig import rig  # noqa: F401
