@@ -57,7 +57,7 @@ class Setups:
                 model.wire,
                 model.provider,
                 model.name,
-                instructions,
+                instructions if instructions.strip() else "",  # providers refuse blank content
                 tools,
                 agent.typed_output.schema if typed and agent.typed_output else None,
                 agent.max_output_tokens,

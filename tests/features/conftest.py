@@ -1,0 +1,1 @@
+from feature_kit import host  # noqa: F401
