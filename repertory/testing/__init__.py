@@ -1,16 +1,17 @@
 """The test kit. Hypothesis strategies are in `repertory.testing.strategies`."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from repertory.actors.models.scripted import FunctionModel, ScriptedModel, call
 from repertory.replay import replay
-from repertory.testing.explore import Report, crash_everywhere, simulate
-from repertory.testing.schedule import FAULTS
-from repertory.testing.simulation import Simulation
-from repertory.testing.story import Violation
-from repertory.testing.strict import request_fault
 
 if TYPE_CHECKING:
+    from repertory.testing.explore import Report, crash_everywhere, simulate
+    from repertory.testing.schedule import FAULTS
+    from repertory.testing.simulation import Simulation
+    from repertory.testing.story import Violation
+    from repertory.testing.strict import request_fault
     from repertory.testing.strict_server import StrictServer
 
 __all__ = [
@@ -28,10 +29,20 @@ __all__ = [
     "simulate",
 ]
 
+# Every run of pytest loads this package for its fixtures, so these are imported when they are used.
+_MODULES = {
+    "FAULTS": "schedule",
+    "Report": "explore",
+    "Simulation": "simulation",
+    "StrictServer": "strict_server",
+    "Violation": "story",
+    "crash_everywhere": "explore",
+    "request_fault": "strict",
+    "simulate": "explore",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name != "StrictServer":
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from repertory.testing.strict_server import StrictServer  # aiohttp's server is slow to import
-
-    return StrictServer
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
