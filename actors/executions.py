@@ -267,7 +267,8 @@ class Executions(Behaviour[S], Generic[S, D]):
             fingerprint = digest(canonical_json([submit.input, submit.parts, submit.edits, submit.context]))[
                 :24
             ]
-        if execution_id and (earlier := _accepted(state, execution_id) or step.recall(execution_id)):
+        may_repeat = execution_id and not step.letter.fresh
+        if may_repeat and (earlier := _accepted(state, execution_id) or step.recall(execution_id)):
             if earlier.fingerprint != fingerprint:
                 conflict = errors.KeyConflictError(
                     f"key {submit.key!r} was used with another message or context"

@@ -24,6 +24,7 @@ class Letter(msgspec.Struct):
     follow: bool = False  # the sender waits for the execution, not just for the commit
     context: Context | None = None
     effect: "Effect | None" = None  # the effect whose result this is
+    fresh: bool = False  # its sender has just made up its id, so it repeats nothing
 
 
 class Mailbox:
