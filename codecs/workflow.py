@@ -146,6 +146,18 @@ class FieldsUpdated(Event, tag="fields_updated"):
     position: int | None = None
 
 
+class Visit(Value):
+    """One stay in a state. A run's first has no `source`."""
+
+    position: int
+    at: float
+    state: str
+    source: str
+    trigger: str
+    changes: list[Change]
+    """All that were made until the next state was entered."""
+
+
 class Node(Value):
     name: str
     kind: Literal["action", "wait", "ask"]
