@@ -9,6 +9,7 @@ from repertory.actors.calls import NOT_PERFORMED, ToolContext
 from repertory.actors.filters import Filters
 from repertory.actors.handoff.definition import Handoff, HandoffRunner
 from repertory.actors.models import Anthropic, OpenAIChat, OpenAIResponses
+from repertory.actors.patterns.generator_verifier import GeneratorVerifier
 from repertory.actors.workflow.definition import Workflow
 from repertory.codecs.errors import RepertoryError, ToolError
 from repertory.codecs.handoff import HandoffPolicy
@@ -42,6 +43,7 @@ __all__ = [
     "File",
     "Filters",
     "Future",
+    "GeneratorVerifier",
     "Handoff",
     "HandoffPolicy",
     "HandoffRunner",

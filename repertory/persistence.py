@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any, Self, TypeVar
 
-import msgspec
-
 from repertory.actors.agent import history
 from repertory.actors.agent.shelves import Shelves
 from repertory.actors.agent.state import AgentState
@@ -17,8 +15,8 @@ from repertory.codecs.commands import Create
 from repertory.codecs.context import CONVERSATION
 from repertory.codecs.errors import InputError, NotFoundError
 from repertory.codecs.messages import Usage
-from repertory.codecs.workflow import Graph
-from repertory.queries import addresses, fork, journal, model_calls
+from repertory.codecs.workflow import Graph, Visit
+from repertory.queries import addresses, fork, journal, model_calls, workflows
 from repertory.queries.journal import Journal
 from repertory.queries.views import (
     AddressDetail,
@@ -121,10 +119,10 @@ class Persistence:
 
     def graph(self, address: str) -> Graph:
         """The graph that a workflow's instance followed last."""
-        blob = getattr(addresses.state_of(self._reader, check_address(address)), "graph", "")
-        if not blob:
+        graph = workflows.graph(self._reader, check_address(address))
+        if graph is None:
             raise NotFoundError(f"no workflow has run at {address}")
-        return msgspec.json.decode(self._reader.blob(blob), type=Graph)
+        return graph
 
     def usage(self, address: str) -> Usage:
         """Of all its executions, and of their children that have ended. This reads the whole journal."""
@@ -184,6 +182,11 @@ class Persistence:
         if reply is not None and start <= extent.stop and (limit is None or len(found) < limit):
             found.append(TranscriptMessage(extent.stop, reply))
         return found
+
+    def history(self, address: str, after: int | None = None, limit: int | None = None) -> list[Visit]:
+        """The states that a workflow instance has entered, in all its runs."""
+        among = journal.entries(self._reader, check_address(address), _start(after))
+        return _page(workflows.visits(among), limit)
 
     def export(self, address: str) -> list[dict[str, Any]]:
         """The conversation in Chat Completions form, without a reply whose calls are still open."""

@@ -17,6 +17,7 @@ from repertory.codecs.context import CARRIED, CONVERSATION, KNOWLEDGE, SUMMARY, 
 from repertory.codecs.errors import InputError
 from repertory.codecs.record import Record
 from repertory.codecs.values import plain, seconds
+from repertory.codecs.workflow import Visit
 from repertory.host import Host
 from repertory.persistence import JournalEntry, ModelCall, TranscriptMessage
 from repertory.result import Result
@@ -202,6 +203,10 @@ class Ref(Generic[Output]):
 
     def model_calls(self, after: int | None = None, limit: int | None = None) -> Future[list[ModelCall]]:
         return self._host._query("model_calls", self.address, after, limit)
+
+    def history(self, after: int | None = None, limit: int | None = None) -> Future[list[Visit]]:
+        """The states that a workflow instance has entered, each with the changes made in it."""
+        return self._host._query("history", self.address, after, limit)
 
     def export(self) -> Future[list[dict[str, Any]]]:
         """The transcript in Chat Completions form, as `create` takes it."""
