@@ -23,7 +23,7 @@ SUBJECTS = {
     path.stem.removeprefix("with_").replace("_", "-"): path
     for path in sorted(BENCH.glob("subjects/with_*.py"))
 }
-PEERS = [name for name in SUBJECTS if name != PRODUCT and not name.startswith("floor")]
+PEERS = [name for name in SUBJECTS if not name.startswith((PRODUCT, "floor"))]
 TIMEOUT_SECONDS = 600
 
 # Built from nothing, so that no key, proxy or tracing endpoint of the caller's reaches a subject.
@@ -76,7 +76,7 @@ def sample(subject: str, workload: str, model: str, postgres: str, quick: bool) 
         database = stack.enter_context(service("bench.database", postgres)) if workload == "postgres" else ""
         model_url = f"{model}/{WORKLOADS[workload].delay_ms}/v1"
         setting = Setting(workload, model_url, folder, database, quick, time.monotonic())
-        python = sys.executable if subject == PRODUCT else PEERS_PYTHON
+        python = sys.executable if subject.startswith(PRODUCT) else PEERS_PYTHON
         try:
             worker = subprocess.run(
                 [python, "-m", "bench.worker", SUBJECTS[subject].stem, json.dumps(setting)],
