@@ -100,6 +100,8 @@ class Executions(Behaviour[S], Generic[S, D]):
             step.labels = () if standing.status == "running" else (standing.status,)
             step.labels += ("pending",) if standing.pending else ()
             step.backlog = len(state.queue) + (standing.status in ("running", "retrying"))
+        elif state.failed is not None:
+            step.labels = ("failed",)
         if step.held or state.closed:
             lifecycle.show(step)
         if step.waiters:
