@@ -1,6 +1,6 @@
 """Filters change or block text before it is stored."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,17 +41,30 @@ async def filtered(world: World, filters: Sequence[Filter], text: str) -> str:
     return kept
 
 
-def screening(world: World, submit: Submit, owners: dict[str, Filters]) -> Awaitable[Submit] | None:
-    """Run the input filters of those `owners` ("" is the system) that have not seen this input."""
+def screening(
+    world: World, submit: Submit, owners: dict[str, Filters], fields: Collection[str] = ()
+) -> Awaitable[Submit] | None:
+    """Run the input filters of those `owners` ("" is the system) that have not seen this input.
+
+    Of a workflow's input, they see each text within `fields`.
+    """
     due = {name: each.input for name, each in owners.items() if each.input and name not in submit.screened}
     if not due or submit.only_edits:
         return None
     filters = [each for listed in due.values() for each in listed]
 
+    async def kept(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: await kept(each) for key, each in value.items()}
+        if type(value) is list:
+            return [await kept(each) for each in value]
+        return await filtered(world, filters, value) if type(value) is str else value
+
     async def screen() -> Submit:
-        text: Any = (
-            await filtered(world, filters, submit.input) if type(submit.input) is str else submit.input
-        )
+        if fields:
+            text = {name: await kept(each) if name in fields else each for name, each in submit.input.items()}
+        else:
+            text = await kept(submit.input)
         parts = [Text(await filtered(world, filters, p.text)) if type(p) is Text else p for p in submit.parts]
         return replace(submit, input=text, parts=tuple(parts), screened=(*submit.screened, *due))
 

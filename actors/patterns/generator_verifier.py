@@ -120,6 +120,7 @@ class GeneratorVerifier(Workflow[Verified]):
             input=lambda message: {"input": message},
             output=self._conclude,
             output_type=Verified,
+            filtered=["input"],
             append=["notes"],
             max_steps=2 * max(max_iterations, 1),
             version=version,

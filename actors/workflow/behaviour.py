@@ -1,8 +1,10 @@
 """A workflow instance: each execution is one run of the graph, from its first state."""
 
+from collections.abc import Awaitable
 from typing import Any
 
 from repertory.actors.executions import Executions
+from repertory.actors.filters import screening
 from repertory.actors.workflow import signals, steps
 from repertory.actors.workflow.definition import Workflow
 from repertory.actors.workflow.functions import guarded
@@ -17,6 +19,7 @@ from repertory.codecs.events import Event, ToolCall
 from repertory.codecs.values import canonical_json
 from repertory.runtime import outbox
 from repertory.runtime.step import Step
+from repertory.runtime.world import World
 
 
 def _entered(address: str, execution_id: str, fact: facts.Entered) -> list[Event]:
@@ -50,6 +53,10 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
         facts.Asked: _updated,
         facts.Joined: _updated,
     }
+
+    def screen(self, world: World, submit: Submit) -> Awaitable[Submit] | None:
+        fields = self.definition.filtered if self.definition and type(submit.input) is dict else ()
+        return screening(world, submit, {"": self.services.filters}, fields) if fields else None
 
     def work(self, step: Step[WorkflowState], definition: Workflow[Any]) -> Standing | None:
         state = step.state

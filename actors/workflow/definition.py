@@ -32,6 +32,8 @@ class WorkflowOptions(TypedDict, total=False):
     """List fields to which an update adds items."""
     merge: Collection[str]
     """Dict fields into which an update is merged."""
+    filtered: Collection[str]
+    """Fields whose texts in a caller's message pass the system's input filters before they are stored."""
     early: Collection[str]
     """Events that are kept when they come before a state can use them."""
     input: Callable[[Any], Any]
@@ -73,6 +75,7 @@ class Workflow(Definition[Output]):
         self.version, self.description = str(options.get("version", "")), options.get("description", "")
         self.max_steps = check_count(options.get("max_steps", 100), f"max_steps of {name}")
         self.fields = Fields(state, options.get("append", ()), options.get("merge", ()))
+        self.filtered = self.fields.known(options.get("filtered", ()))
         self.early, self.migrate = names_in(options.get("early", ())), options.get("migrate")
         self.conclude = _inline(output, f"output of {name}")
         self.output_shape = Shape(Any if output_type is None else output_type, f"the output of {name}")

@@ -23,11 +23,16 @@ class Fields:
         self._encoded = _encoded_names(kind)
         self._renames = any(name != encoded for name, encoded in self._encoded.items())
         self._shape = Shape(kind, "a workflow's state")
-        self._append, self._merge = names_in(append), names_in(merge)
-        if stray := (self._append | self._merge) - self._encoded.keys():
-            raise DefinitionError(self._no_such_field(min(stray)))
+        self._append, self._merge = self.known(append), self.known(merge)
         if both := self._append & self._merge:
             raise DefinitionError(f"field {min(both)!r} cannot be in both append= and merge=")
+        self._check_types(self._append, "array", "list")
+        self._check_types(self._merge, "object", "dict")
+
+    def known(self, names: Collection[str]) -> frozenset[str]:
+        if stray := names_in(names) - self._encoded.keys():
+            raise DefinitionError(self._no_such_field(min(stray)))
+        return names_in(names)
 
     def load(self, fields: dict[str, Any]) -> Any:
         """A state that shares nothing with `fields`, or an `InputError`."""
@@ -79,6 +84,12 @@ class Fields:
             else:
                 change.replaced[name] = value
         return change
+
+    def _check_types(self, names: Collection[str], json_type: str, called: str) -> None:
+        properties = self._shape.schema.get("properties", {})
+        for name in sorted(names):
+            if properties.get(self._encoded[name], {}).get("type", json_type) != json_type:
+                raise DefinitionError(f"field {name!r} is not a {called}, so updates cannot add to it")
 
     def _no_such_field(self, name: Any) -> str:
         return f"{self.kind.__name__} has no field {name!r:.80}; it has: {', '.join(self._encoded) or 'none'}"

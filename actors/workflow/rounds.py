@@ -79,13 +79,17 @@ def _launch(view: View, asking: Asking, round: Round) -> None:
 
 
 def _fail(view: View, round: Round, failed: int) -> Standing:
-    """An earlier child may still fail, and comes first. A later one is not cut off in mid-work."""
+    """An earlier child may still fail, and comes first. A later one is not cut off in mid-work, or in doubt."""
     state = view.step.state
     open_children = list(state.execution.children)
     if open_children and (standing := standing_of(state, open_children)).status == "running":
         return standing
-    if earlier := [request for request in open_children if index_of(request) < failed]:
-        return standing_of(state, earlier)
+    if awaited := [
+        request
+        for request, child in state.execution.children.items()
+        if index_of(request) < failed or any(each.needs == "resolution" for each in child.standing.pending)
+    ]:
+        return standing_of(state, awaited)
     error = _reply(view, failed).error
     assert error is not None
     raise error
