@@ -44,6 +44,8 @@ def implements(subject: str, workload: str) -> bool:
     """Reads the source, because the subject's imports may exist only in another environment."""
     if subject == "langgraph-delta" and workload != "long":  # it differs only in how history is stored
         return False
+    if subject == "repertory-http" and workload not in ("turn", "load"):  # the others would miss its server
+        return False
     definition = rf"^(async )?def {WORKLOADS[workload].needs}\("
     return bool(re.search(definition, SUBJECTS[subject].read_text(), re.MULTILINE))
 
