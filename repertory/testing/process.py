@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, MutableSet, Sequence
+from collections.abc import Callable, Iterator, MutableSet, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -86,10 +86,41 @@ class Process(ActorSystem):
 
     def _opened(self, shell: Shell) -> None:
         self.shell = shell
-        shell.running = _InOrder()  # type: ignore[assignment]
+        shell.running = _Running(self._watch)  # type: ignore[assignment]
         shell.feeds.observers.append(self.sim.ledger.released)
         self.deliver, shell.route = shell.route, self._route
         super()._opened(shell)
+
+    def _watch(self, effect: Effect) -> None:
+        # A call's effect is a partial of its operation, and runs the body through `Effect.call`.
+        operation = next(iter(getattr(effect._work, "args", ())), None)
+        if isinstance(operation, Operation):
+            effect.call = partial(self._call, effect, operation)  # type: ignore[method-assign]
+
+    async def _call(self, effect: Effect, operation: Operation, body: Callable[[], Any], *rest: Any) -> Any:
+        runs: list[Run] = []
+
+        def plain() -> Any:
+            runs.append(run := self.sim.ledger.entering(self, effect.key, operation))
+            try:
+                value = body()
+            except BaseException:
+                run.outcome = "raised"
+                raise
+            if not inspect.isawaitable(value):
+                run.outcome, run.value = "returned", value
+            return value
+
+        async def coroutine() -> Any:
+            return await plain()
+
+        try:
+            value = await Effect.call(effect, coroutine if is_async(body) else plain, *rest)
+            runs[0].outcome, runs[0].value = "returned", value
+            return value
+        finally:
+            if runs and runs[0].outcome == "running":
+                runs[0].outcome = "raised"
 
     async def _route(self, address: str, mail: Mail) -> Any:
         fault = self.point(_DELIVERY, "for a {} to {}", type(mail).__name__.lower(), address)
@@ -160,15 +191,7 @@ class _World(World):
 
         self._loop.call_soon(begin)
 
-    def perform(self, address: str, key: str, effect: Awaitable[T]) -> Awaitable[T]:
-        running = self._process.shell.actors[address].effects.get(key)
-        # A call's effect is a partial of its operation, and runs the body through `Effect.call`.
-        operation = next(iter(getattr(running and running._work, "args", ())), None)
-        if running is not None and isinstance(operation, Operation):
-            running.call = partial(self._call, running, operation)  # type: ignore[method-assign,assignment]
-        return self._perform(address, key, effect)
-
-    async def _perform(self, address: str, key: str, effect: Any) -> Any:
+    async def perform(self, address: str, key: str, effect: Any) -> Any:
         self._sim.performing[asyncio.current_task()] = address
         try:
             await self._pass("before {} of {}", key, address)
@@ -186,31 +209,6 @@ class _World(World):
             except asyncio.CancelledError:
                 if not uninterrupted:  # a result on its way cannot be called back
                     raise
-
-    async def _call(self, effect: Effect, operation: Operation, body: Callable[[], Any], *rest: Any) -> Any:
-        runs: list[Run] = []
-
-        def plain() -> Any:
-            runs.append(run := self._sim.ledger.entering(self._process, effect.key, operation))
-            try:
-                value = body()
-            except BaseException:
-                run.outcome = "raised"
-                raise
-            if not inspect.isawaitable(value):
-                run.outcome, run.value = "returned", value
-            return value
-
-        async def coroutine() -> Any:
-            return await plain()
-
-        try:
-            value = await Effect.call(effect, coroutine if is_async(body) else plain, *rest)
-            runs[0].outcome, runs[0].value = "returned", value
-            return value
-        finally:
-            if runs and runs[0].outcome == "running":
-                runs[0].outcome = "raised"
 
 
 class _Store:
@@ -283,10 +281,11 @@ class _Model(Model):
         return await ScriptedModel([sim.scripted[call_id]]).complete(request)
 
 
-class _InOrder(MutableSet[Effect]):
-    """A `set` iterates by memory address, which no seed fixes."""
+class _Running(MutableSet[Effect]):
+    """The shell's running effects, in order: a `set` iterates by memory address, which no seed fixes."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_start: Callable[[Effect], None]) -> None:
+        self._on_start = on_start
         self._items: dict[object, None] = {}
 
     def __contains__(self, item: object) -> bool:
@@ -300,6 +299,7 @@ class _InOrder(MutableSet[Effect]):
 
     def add(self, value: Effect) -> None:
         self._items[value] = None
+        self._on_start(value)
 
     def discard(self, value: Effect) -> None:
         self._items.pop(value, None)

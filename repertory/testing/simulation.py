@@ -5,13 +5,14 @@ import dataclasses
 import logging
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
 from repertory.actors.definition import Definition
 from repertory.codecs.commands import Mail, Pending
-from repertory.codecs.errors import ClosedError, RefusedError, RepertoryError, describe
+from repertory.codecs.errors import ClosedError, RefusedError, describe
 from repertory.codecs.messages import Reply
 from repertory.ref import Ref
 from repertory.result import Result
@@ -235,7 +236,7 @@ class Simulation:
     def _failed_with(self, check: str, error: BaseException) -> None:
         frames = traceback.extract_tb(error.__traceback__)
         first, line = self._violation is None, f" at `{frames[-1].line}`" if frames else ""
-        self.fail(check, describe(error) + ("" if isinstance(error, RepertoryError) else line))
+        self.fail(check, describe(error) + ("" if error.args else line))
         if first and self._violation is not None:
             self._violation.__cause__ = error
 
@@ -243,7 +244,7 @@ class Simulation:
         error = record.exc_info[1] if record.exc_info else None
         if error is not None and "threw" in str(record.msg):
             self._failed_with(ledger.THREW, error)
-        self.story.note("log: {}", record.getMessage())
+        self.story.note("log: {}", record.getMessage().partition("\n")[0])
         return False
 
     # Driving it
@@ -252,7 +253,16 @@ class Simulation:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self.loop.close()
+        with self._listening():  # to what the coroutines of killed processes log as they are closed
+            self.loop.close()
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        log.addFilter(self._logged)
+        try:
+            yield
+        finally:
+            log.removeFilter(self._logged)
 
     def run(self, work: Awaitable[T]) -> T:
         """Run the loop until `work` is done. Raises a `Violation` if it fails, or a promise does."""
@@ -261,11 +271,8 @@ class Simulation:
             return await work
 
         task = self.loop.create_task(main())
-        log.addFilter(self._logged)
-        try:
+        with self._listening():
             self.loop.run(task.done, _MOST_STEPS)
-        finally:
-            log.removeFilter(self._logged)
         if task.done():
             self._require_success(task)
         else:

@@ -4,6 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
+from repertory.codecs.record import Record
+
 _LAST_LINES = 30
 _LONG_HASH = re.compile(r"\b(\w+_)?([0-9a-f]{6})[0-9a-f]{18,}")
 
@@ -44,7 +48,10 @@ class Story:
 def _shown(value: Any) -> str:
     if isinstance(value, list):  # of facts
         return ", ".join(map(_fact, value))
-    text = value if isinstance(value, str) else repr(value)
+    if isinstance(value, Record):
+        fields = msgspec.to_builtins(value)
+        value = " ".join([fields.pop("type"), *(f"{name}={each!r}" for name, each in fields.items())])
+    text = str(value)
     text = _LONG_HASH.sub(r"\1\2", text if text.isprintable() else repr(text))
     return text if len(text) <= 160 else f"{text[:157]}..."
 

@@ -1,0 +1,118 @@
+"""Scenarios for agents. Each `scenario_*` of each `scenarios_*.py` is run by the long profile."""
+
+import asyncio
+
+from office import ADDRESSES, JOBS, Office
+
+from repertory import Agent, ToolContext, tool
+from repertory.testing import FunctionModel, ScriptedModel, call
+
+EDITS = ["create", "add_knowledge", "add_knowledge", "clear_knowledge", "clear_transcript", "reset_context"]
+LIFE = ["purge", "purge", "purge if idle", "close", "fork"]
+READS = ["status", "transcript", "journal", "model_calls", "export"]
+
+
+async def random_operations(sim, count):
+    office, pick = Office(sim), sim.random.choice
+    addresses = sim.random.sample(ADDRESSES, pick((1, 1, 2, 4)))
+    jobs = sim.random.sample(JOBS, pick((2, 4, len(JOBS))))
+
+    def send():
+        how = pick(("ask", "tell", "stream", "unkeyed"))
+        if_busy = pick(("queue",) * 6 + ("reject", "interrupt"))
+        chosen = sim.random.choices(jobs, k=pick((0, 1, 1, 2, 3)))
+        office.send(pick(addresses), how, chosen, if_busy, pick((None,) * 6 + (0.02, 2)), pick((None, 0.5)))
+
+    def answer():
+        office.answer(pick(addresses), pick(("approve", "approve", "edit", "reject")))
+
+    others = [
+        lambda: office.repeat(pick(range(9))),
+        lambda: office.act(pick(("cancel", "retry", "result")), pick(range(3))),
+        lambda: office.cancel(pick(addresses)),
+        lambda: office.retry_last(pick(addresses)),
+        lambda: office.edit(pick(addresses), pick(EDITS)),
+        lambda: office.inspect(pick(addresses), pick(READS)),
+        lambda: office.signal(pick(("again", "accept"))),
+        lambda: office.end_life(pick(addresses), pick(LIFE)),
+        lambda: office.follow(pick(addresses)),
+        lambda: sim.outage(pick((0.1, 5)), pick(("models", "store"))),
+    ]
+    operations = [send] * 6 + [answer] * 3 + sim.random.choices(others, k=6)
+    await office.deploy(tight=pick((False, False, True)))
+    for _ in range(count):
+        pick(operations)()
+        if pause := pick((0, 0.001, 0.01, 0.05, 0.4, 2)):
+            await asyncio.sleep(pause)
+        if sim.random.random() < 0.03:
+            await office.deploy("2", resume=pick((True, False)), without=pick((None, "pay", "wire")))
+    await office.close()
+
+
+async def scenario_a_few_operations(sim):
+    await random_operations(sim, 6)
+
+
+async def scenario_a_long_day(sim):
+    await random_operations(sim, 40)
+
+
+scenario_a_long_day.weight = 0.1
+
+
+@tool(requires_approval=True)
+def refund(ctx: ToolContext, order: str):
+    ctx.deps.append(order)
+
+
+@tool
+async def forward(ctx: ToolContext, text: str):
+    ctx.tell("echo/b", f"{text} 1")
+    ctx.tell("echo/b", f"{text} 2")
+
+
+def echo(request):
+    last = request.messages[-1]
+    return (
+        call("forward", text=last.text)
+        if last.text.startswith("pass") and " " not in last.text
+        else last.text
+    )
+
+
+async def scenario_a_gated_refund(sim):
+    refunds = []
+    model = ScriptedModel([[call("refund", order="7"), call("refund", order="8")], "Refunded."])
+    await sim.open([Agent("support", model, tools=[refund])], refunds)
+    result = await sim.ref("support/alice").ask("Refund 7 and 8")
+    assert (result.status, refunds) == ("suspended", [])
+    result = await sim.finish(result, approve=lambda pending: pending.arguments["order"] == "7")
+    assert (result.output, refunds) == ("Refunded.", ["7"])
+
+
+async def scenario_messages_keep_their_order(sim):
+    await sim.open([Agent("echo", FunctionModel(echo))])
+    ref, texts = sim.ref("echo/a"), ["one", "two", "three"]
+    for text in texts:
+        await ref.tell(text)
+    await sim.settle()
+    assert [message.text for message in await ref.transcript()] == [text for text in texts for _ in "qa"]
+
+
+async def scenario_a_tool_sends_mail(sim):
+    notices = {}
+
+    def on_result(result):
+        notices[result.key] = result
+
+    await sim.open([Agent("echo", FunctionModel(echo), tools=[forward])], on_result=on_result)
+    await sim.ref("echo/a").ask("pass")
+    await sim.settle()
+    got = [message.text for message in await sim.ref("echo/b").transcript() if message.role == "user"]
+    # Mail goes with a call's own result. One that an operator supplies after a crash has none.
+    by_hand = any(
+        entry.type == "decided" and entry.fact.decision.verdict != "not_performed"
+        for entry in await sim.ref("echo/a").journal()
+    )
+    assert got == ([] if by_hand else ["pass 1", "pass 2"])
+    assert sum(result.status == "completed" for result in notices.values()) == 1 + len(got)
