@@ -149,11 +149,19 @@ def _decided(state: ExecutionsState, fact: facts.Decided) -> None:
     call = state.execution.calls[decision.call_id]
     call.phase = "ready" if decision.verdict in ("approved", "not_performed") else "done"
     if decision.verdict == "approved" and decision.value is not None:
-        call.arguments, call.edited = msgspec.json.encode(decision.value).decode(), True
+        call.arguments, call.edited = edited_arguments(call, decision.value), True
     elif decision.verdict == "succeeded":
         call.value = decision.value
     elif call.phase == "done":
         call.error = _explain(decision)
+
+
+def edited_arguments(call: CallState, edit: dict[str, Any]) -> str:
+    """A text that comes back as it was shown may be a redaction, so it keeps the model's value."""
+    shown = call.pending.arguments if call.pending else {}
+    kept = [name for name, value in edit.items() if type(value) is str and shown.get(name) == value]
+    given = msgspec.json.decode(call.arguments) if kept else {}
+    return msgspec.json.encode(edit | {name: given[name] for name in kept}).decode()
 
 
 def _explain(decision: Decide) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from repertory.actors.agent.history import items_from
-from repertory.actors.agent.planning import knowledge_item
+from repertory.actors.agent.knowledge import knowledge_item
 from repertory.actors.definition import Output
 from repertory.codecs import commands, lifecycle
 from repertory.codecs.addresses import CHILD, check_address, check_id

@@ -16,7 +16,9 @@ from msgspec.structs import replace
 
 from repertory.actors.agent import tool_calls, transfer
 from repertory.actors.agent.definition import Agent
-from repertory.actors.agent.model_calls import Answered, ModelCalls, Planned, input_message, record
+from repertory.actors.agent.memo import record
+from repertory.actors.agent.model_calls import ModelCalls, Planned, input_message
+from repertory.actors.agent.sending import Answered
 from repertory.actors.agent.shelves import NotInMemory
 from repertory.actors.agent.state import APPLIERS, AgentState
 from repertory.actors.agent.tool_calls import Fetched, ToolCalls
@@ -25,7 +27,7 @@ from repertory.actors.agent.toolsets import ToolLoader
 from repertory.actors.definition import Services
 from repertory.actors.executions import Executions
 from repertory.actors.filters import screening
-from repertory.actors.state import RUNNING, CallState
+from repertory.actors.state import RUNNING, CallState, edited_arguments
 from repertory.codecs import agent as facts
 from repertory.codecs import errors
 from repertory.codecs.commands import Create, Decide, Standing, Submit
@@ -115,7 +117,7 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
         tool = self.calls.tools.get(call.name) if self.definition else None
         if decision.verdict == "approved" and decision.value is not None and tool is not None:
             try:
-                tool.parse(msgspec.json.encode(decision.value).decode())
+                tool.parse(edited_arguments(call, decision.value))
             except errors.InputError as error:
                 raise errors.InputError(f"the edited arguments do not fit {tool.name}: {error}") from None
 

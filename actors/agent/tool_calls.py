@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from repertory.actors import calls, children
 from repertory.actors.agent.definition import Agent, AgentTool
-from repertory.actors.agent.model_calls import memo_of
+from repertory.actors.agent.memo import memo_of
 from repertory.actors.agent.state import AgentState
 from repertory.actors.agent.tools import Tool, arguments_in
 from repertory.actors.definition import Services

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from repertory.actors.agent.model_calls import memo_of
+from repertory.actors.agent.memo import memo_of
 from repertory.actors.agent.shelves import NotInMemory
 from repertory.actors.agent.state import AgentState
 from repertory.actors.agent.tools import arguments_in

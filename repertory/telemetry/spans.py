@@ -16,7 +16,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from repertory.actors.agent.model_calls import Answered
+from repertory.actors.agent.sending import Answered
 from repertory.actors.agent.state import AgentState
 from repertory.actors.agent.tools import redacted
 from repertory.actors.calls import Finished
