@@ -5,7 +5,7 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextvars import Context
 from typing import Any
 
@@ -135,7 +135,7 @@ class _Session:
         raise InputError(f"its list of tools has more than {_MOST_PAGES} pages")
 
     @contextlib.contextmanager
-    def used(self) -> Any:
+    def used(self) -> Iterator[None]:
         self._users += 1
         try:
             yield

@@ -8,11 +8,9 @@ import msgspec
 from repertory.actors.agent.budget import estimate_tokens
 from repertory.actors.agent.definition import Agent
 from repertory.actors.agent.knowledge import LlmInput
-from repertory.actors.agent.memo import memo_of as memo_of
-from repertory.actors.agent.memo import record as record
+from repertory.actors.agent.memo import memo_of
 from repertory.actors.agent.planning import Draft, Planner, Prepared
 from repertory.actors.agent.retries import Retries
-from repertory.actors.agent.sending import Answered as Answered
 from repertory.actors.agent.sending import Audience, send
 from repertory.actors.agent.setups import checked_settings
 from repertory.actors.agent.shelves import NotInMemory, Shelves

@@ -9,7 +9,6 @@ import msgspec
 from repertory.actors.agent import summaries
 from repertory.actors.agent.budget import SMALLEST_WINDOW, Window
 from repertory.actors.agent.definition import Agent
-from repertory.actors.agent.knowledge import knowledge_item as knowledge_item
 from repertory.actors.agent.policies import DefaultPolicy
 from repertory.actors.agent.policy import Candidates, ContextRequest, Plan, Summarise, chosen_runs, left_out
 from repertory.actors.agent.setups import SealedSetup, Setups
@@ -111,6 +110,7 @@ class Planner:
         request = _request(draft, shelves, required, allowed, max(allowed - setup.tokens, needed))
         plan = self._policy.plan(request)
         if isinstance(plan, Summarise):
+            self._check_size(draft, setup.tokens + needed, setup.tokens + needed, allowed)
             return self._summary(draft, shelves, request, plan)
         if not isinstance(plan, Plan):
             raise PlanError(f"a policy returns a Plan, not {plan!r:.80}")
@@ -151,7 +151,8 @@ class Planner:
             )
 
     def _summary(self, draft: Draft, shelves: Shelves, request: ContextRequest, plan: Summarise) -> Prepared:
-        if type(plan.until) is not int or not request.conversation.start < plan.until <= draft.input_at:
+        current = min(at for shelf, at in draft.required if shelf == CONVERSATION)
+        if type(plan.until) is not int or not request.conversation.start < plan.until <= current:
             raise PlanError(f"only what precedes the current input can be summarised, not up to {plan.until}")
         asking = Item((Message("user", (Text(plain(str(plan.instructions), "the instructions")),)),))
         shelves = shelves.view(shelves.reader, [asking])

@@ -77,8 +77,10 @@ def test_every_request(host, seed):
     for _ in range(8):
         if chance.random() < 0.25:
             ref = host.open(random_agent(chance, server, window))
-        if chance.random() < 0.2:
-            chance.choice([ref.clear_knowledge, ref.clear_transcript, lambda: ref.add_knowledge("New.")])()
+        if chance.random() < 0.15:
+            chance.choice([ref.clear_knowledge, ref.clear_transcript])()
+        if chance.random() < 0.15:
+            ref.add_knowledge(text(chance))
         try:
             assert ask(ref, text(chance)).status == "completed"
         except (BudgetError, ExecutionLimitError):

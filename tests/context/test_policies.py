@@ -296,6 +296,13 @@ def test_an_empty_summary_never_stands_in_for_history(host):
     assert "The gist." in seen(model)[0]
 
 
+def test_nothing_is_summarised_for_a_call_that_cannot_fit(host):
+    ref = host.open(Agent("chat", ScriptedModel([]), context_window=40, context_policy=Compaction()))
+    ref.create(turns(10)).get(WAIT)
+    with pytest.raises(BudgetError):
+        ask(ref, "word " * 100)
+
+
 def test_a_policy_can_build_on_the_default(host):
     class Short(DefaultPolicy):
         def plan(self, request):

@@ -69,6 +69,10 @@ def over_http(port):
         headers = dict(scope.get("headers", ()))
         if scope["type"] == "http" and headers.get(b"authorization") != b"Bearer s3cret":
             return await Response(status_code=401)(scope, receive, send)
+        if headers.get(b"mcp-method") == b"server/discover" and (FOLDER / "legacy").exists():
+            return await Response(status_code=400)(scope, receive, send)
+        if b"mcp-session-id" in headers:
+            note("sessions", headers[b"mcp-session-id"].decode())
         if headers.get(b"mcp-name") == b"proxied":
             return await Response(status_code=502)(scope, receive, send)
         await app(scope, receive, send)

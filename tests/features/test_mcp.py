@@ -91,6 +91,7 @@ def test_a_call_needs_approval_and_outlives_a_restart(host, shop):
     assert b"s3cret" not in host.disk()
 
 
+@pytest.mark.slow
 def test_results_errors_and_invalid_arguments_reach_the_model(host, shop):
     options = {"mixed": {"max_result_chars": 20}}
     server = shop.server(defaults=TRUSTED, options=options, env={"SHOP": "north"})
@@ -182,6 +183,18 @@ def test_an_outage_rests_and_heals_and_a_bare_502_is_unknown(host, shop):
     shop.kill()
     assert "cannot be reached" in ask(ref, "data").output
     assert len(results(ref)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shop", ["http"], indirect=True)
+def test_a_server_of_the_older_protocol_gets_a_new_session_when_it_has_lost_ours(host, shop):
+    (shop.folder / "legacy").touch()
+    ref = host.open(Agent("buyer", obedient(), tools=[shop.server(defaults=TRUSTED)]))
+    assert ask(ref, "data").output == '{"stock":3}'
+    shop.kill()
+    shop.start()
+    assert ask(ref, "data").output == '{"stock":3}'
+    assert (len(set(shop.log("sessions"))), len(shop.log("calls"))) == (2, 2)
 
 
 @pytest.mark.slow

@@ -138,7 +138,8 @@ from repertory import ActorSystem, Agent
 class Ticket:
     id: int
 
-typed, many, plain = Agent("a", "m", output_type=Ticket), Agent("b", "m", output_type=list[Ticket]), Agent("c", "m")
+typed, many = Agent("a", "m", output_type=Ticket), Agent("b", "m", output_type=list[Ticket])
+plain = Agent("c", "m")
 
 async def use(system: ActorSystem) -> None:
     assert_type(system.ref(typed, "x").ask("").get().output, Ticket)
