@@ -97,7 +97,7 @@ class Connection:
 
     def _query(self, name: str, *arguments: Any) -> Future[Any]:
         address, *page = arguments
-        return self._call(address, (name, api.Page(*page) if page else _NOTHING))
+        return self._call(address, (name, api.Page(*plain(page, "a page")) if page else _NOTHING))
 
     def _listen(self, address: str, feed: Feed) -> Callable[[], None]:
         raise InputError("commits do not cross HTTP; use `ref.events()`")
