@@ -1,5 +1,6 @@
 """Commands that act on one address."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -33,7 +34,7 @@ def send(
 ) -> None:
     """Send a message and print the result. A MESSAGE of - is read from stdin."""
     try:
-        text = click.get_text_stream("stdin").read() if message == "-" else message
+        text = sys.stdin.read() if message == "-" else message
         value = options.json(text) if data else text
     except ValueError as error:
         raise InputError(f"the message cannot be read: {error}") from None

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import click
 
@@ -23,7 +24,7 @@ from repertory.streams import Finished
 
 Answer = Callable[[], Future[Result[Any]]]
 
-_LAST_EVENTS = 2.0  # seconds that they may lag behind the result
+_LAST_EVENTS = 0.5  # seconds that they may lag behind the result
 
 
 @click.command()
@@ -34,14 +35,13 @@ def chat(app: str, token: str | None, address: str, context: Any, by: str) -> No
     """Talk to an agent, and answer for its calls."""
     if sys.stdin.isatty():
         import readline  # noqa: F401  (it gives `input` editing and history)
-    with ref_at(app, token, address) as ref, contextlib.suppress(EOFError, click.Abort):
-        talk, current = _Chat(ref, context, by), ref.status().get().current
+    with ref_at(app, token, address) as ref, contextlib.suppress(EOFError, KeyboardInterrupt, click.Abort):
+        talk = _Chat(ref, context, by)
+        talk.catch_up()
         note(f"Talking to {address}. Ctrl-C cancels a reply, and Ctrl-D leaves.")
-        if current is not None:
-            talk.turn(lambda: current)
         while True:
             if message := input("> ").strip():
-                talk.turn(partial(talk.ask, message))
+                talk.send(message)
     say()
 
 
@@ -50,31 +50,44 @@ class _Chat:
         self._ref, self._context, self._by = ref, context, by
         self._printer = _Printer()
 
-    def turn(self, begin: Callable[[], Result[Any]]) -> None:
-        self._printer = _Printer()
+    def catch_up(self) -> bool:
+        """Offer what was left for later. False if it still rests."""
+        current = self._ref.status().get().current
+        return current is None or self._conclude(lambda: current)
+
+    def send(self, message: str) -> None:
+        key = uuid4().hex
         try:
-            result = begin()
-            if result.status == "queued":  # behind a call that was left for later
-                say_rest(result)
-                result = self._ref.status().get().current or result
-            while result.pending and (answer := self._prompt(result.pending[0])):
-                result = asyncio.run(self._follow(answer))
+            self._conclude(partial(self._stream, message, key))
         except KeyboardInterrupt:
             say()
-            return note("Cancelled." if self._ref.cancel().get() else "It had already ended.")
-        except RepertoryError as error:
-            self._printer.end_line()
-            return complain(str(error))
-        if result.status != "completed":
-            say_rest(result)
-        elif result.outcome.output != self._printer.said:
-            say(text_of(result.outcome.output))
+            own = self._ref.tell(message, key, self._context).get()  # the current one may be another's
+            note("Cancelled." if self._ref.cancel(own).get() else "It had already ended.")
 
-    def ask(self, message: str) -> Result[Any]:
-        for event in self._ref.stream(message, context=self._context):
+    def _stream(self, message: str, key: str) -> Result[Any]:
+        for event in self._ref.stream(message, key, self._context):
             self._printer.show(event)
         assert isinstance(event, Finished)
+        if event.result.status == "queued" and self.catch_up():
+            return asyncio.run(self._follow(partial(self._ref.result, event.execution_id)))
         return event.result
+
+    def _conclude(self, begin: Callable[[], Result[Any]]) -> bool:
+        """Prompt for each pending call, and print how it ends. False if it rests instead."""
+        try:
+            result = begin()
+            while result.pending and (answer := self._prompt(result.pending[0])):
+                result = asyncio.run(self._follow(answer))
+        except RepertoryError as error:
+            self._printer.end_line()
+            complain(str(error))
+            return True
+        said, self._printer = self._printer.said, _Printer()
+        if result.status != "completed":
+            say_rest(result)
+        elif result.outcome.output != said:
+            say(text_of(result.outcome.output))
+        return result.status == "completed"
 
     async def _follow(self, answer: Answer) -> Result[Any]:
         events = self._ref.events()

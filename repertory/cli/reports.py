@@ -17,6 +17,8 @@ from repertory.queries.model_calls import text_of as message_text
 def remark(info: views.AddressInfo) -> str:
     if info.held:
         return "held by a backup"
+    if info.failed:
+        return "its last execution failed"
     timer = info.due and f"timer {when(info.due)}"
     return "; ".join(
         each for each in (brief(info.reason, 100), info.pending and "needs a person", timer) if each

@@ -152,4 +152,4 @@ class SafeFormatter(logging.Formatter):
         self._tracebacks = tracebacks
 
     def format(self, record: logging.LogRecord) -> str:
-        return safe(super().format(record) if self._tracebacks else record.getMessage())
+        return safe(super().format(record) if self._tracebacks else record.getMessage().partition("\n")[0])

@@ -123,8 +123,10 @@ def _addresses(count: int) -> str:
 
 
 def _copy(job: Callable[..., Copied], source: str, target: str, as_json: bool) -> None:
+    from rich.filesize import decimal
+
     def sizes(totals: Copied) -> str:
-        return f"{counted(totals.records + totals.items, 'entry', 'entries')}, {totals.size / 1e6:,.1f} MB"
+        return f"{counted(totals.records + totals.items, 'entry', 'entries')}, {decimal(totals.size)}"
 
     with progress("Copy") as news:
         totals = job(source, target, lambda stage, so_far: news(f"{stage}, {sizes(so_far)}"))

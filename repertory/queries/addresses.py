@@ -31,6 +31,7 @@ STATUSES = (
     "purging",
     "pending",
     "held",
+    "failed",
 )
 _FIRST_PAGE = 64
 _PAST_ALL = b"\xff"  # no UTF-8 text has this byte
@@ -46,16 +47,13 @@ def addresses(
     start = b"" if after is None else after.encode(errors="replace") + b"\0"
     for narrowed in [prefix] if kind is None or "/" in prefix else _names_of_kind(reader, prefix, kind):
         for address, header in _headers(reader, narrowed, status, start):
-            info = describe(address, header)
-            matches = {None: True, info.status: True, "pending": info.pending, "held": info.held}
-            if matches.get(status) and kind in (None, header.kind):
-                yield info
+            if status in (None, header.status, *header.labels) and kind in (None, header.kind):
+                yield describe(address, header)
 
 
 def describe(address: str, header: Header) -> AddressInfo:
-    pending, held = "pending" in header.labels, bool(header.held)
-    reason = header.reason or header.held
-    return AddressInfo(address, header.kind, header.status, reason, header.updated, header.due, pending, held)
+    flags = [label in header.labels for label in ("pending", "held", "failed")]
+    return AddressInfo(address, header.kind, header.status, header.reason, header.updated, header.due, *flags)
 
 
 def names(reader: Reader, prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -79,7 +79,7 @@ def detail(reader: Reader, address: str, position: int | None) -> ModelCallDetai
     manifest: Manifest = entry.fact
     call, (info, reply) = rebuilt(reader, shelves, entry), describe(reader, address, entry)
     before = next(manifests(backwards(reader, address, entry.position)), None)
-    change = before and _change(reader, before, manifest, call.setup)
+    change = _change(reader, before, manifest, call.setup) if before else None
     new, view = set(_places(change.added if change else manifest.spans)), shelves.view(reader, manifest.added)
 
     def listed(place: tuple[str, int]) -> ContextItem:

@@ -10,11 +10,7 @@ from repertory.codecs.errors import Failure
 from repertory.codecs.messages import Call, Message, Setup, Usage
 
 
-class View(msgspec.Struct, frozen=True):
-    pass
-
-
-class AddressInfo(View):
+class AddressInfo(msgspec.Struct, frozen=True):
     address: str
     kind: str
     status: str
@@ -26,9 +22,11 @@ class AddressInfo(View):
     """Its next timer."""
     pending: bool = False
     held: bool = False
+    failed: bool = False
+    """Its last execution failed, and can be retried."""
 
 
-class Waiting(View):
+class Waiting(msgspec.Struct, frozen=True):
     """A call that waits for a person. It is answered at `address`, though it may be a child's."""
 
     address: str
@@ -37,7 +35,7 @@ class Waiting(View):
     call: Pending
 
 
-class AddressDetail(View):
+class AddressDetail(msgspec.Struct, frozen=True):
     info: AddressInfo
     root: str
     """For a child, the host's address that it descends from."""
@@ -52,7 +50,7 @@ class AddressDetail(View):
     """What its kind keeps, such as a workflow's current state and data."""
 
 
-class ExecutionInfo(View):
+class ExecutionInfo(msgspec.Struct, frozen=True):
     position: int
     accepted: float
     ended: float | None
@@ -62,7 +60,7 @@ class ExecutionInfo(View):
     outcome: Outcome
 
 
-class ChildInfo(View):
+class ChildInfo(msgspec.Struct, frozen=True):
     position: int
     at: float
     request: str
@@ -73,7 +71,7 @@ class ChildInfo(View):
     """None until the child has taken the request."""
 
 
-class JournalEntry(View):
+class JournalEntry(msgspec.Struct, frozen=True):
     position: int
     at: float
     fact: Any
@@ -84,7 +82,7 @@ class JournalEntry(View):
         return tag
 
 
-class TranscriptMessage(View):
+class TranscriptMessage(msgspec.Struct, frozen=True):
     position: int
     """Shared by an assistant message and the results of its calls."""
     message: Message
@@ -106,7 +104,7 @@ class TranscriptMessage(View):
         return self.message.incomplete
 
 
-class ModelCall(View):
+class ModelCall(msgspec.Struct, frozen=True):
     position: int
     at: float
     manifest: Manifest
@@ -117,7 +115,7 @@ class ModelCall(View):
     """False if this release renders the same input to other bytes than were sent."""
 
 
-class ModelCallInfo(View):
+class ModelCallInfo(msgspec.Struct, frozen=True):
     position: int
     at: float
     call_id: str
@@ -134,7 +132,7 @@ class ModelCallInfo(View):
     failure: Failure | None = None
 
 
-class ContextItem(View):
+class ContextItem(msgspec.Struct, frozen=True):
     shelf: str
     position: int
     category: str
@@ -145,7 +143,7 @@ class ContextItem(View):
     """The call before did not send it."""
 
 
-class Change(View):
+class Change(msgspec.Struct, frozen=True):
     """How a model call differs from the one before."""
 
     previous: int
@@ -156,7 +154,7 @@ class Change(View):
     tokens: int
 
 
-class ModelCallDetail(View):
+class ModelCallDetail(msgspec.Struct, frozen=True):
     info: ModelCallInfo
     setup: Setup
     setup_tokens: int

@@ -1,5 +1,6 @@
 """A small support desk, used by these tests and as the APP of the commands."""
 
+import asyncio
 import os
 import time
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ def die() -> str:
     os._exit(9)
 
 
+async def linger() -> None:
+    await asyncio.Event().wait()
+
+
 def remind(ctx: ToolContext) -> str:
     ctx.tell("support/reminded", "reminder")
     return "sent"
@@ -43,7 +48,7 @@ def think(request):
 
 
 def agents(*more_tools, **options):
-    tools = [refund, broken, die, remind, *more_tools]
+    tools = [refund, broken, die, linger, remind, *more_tools]
     intern = Agent("intern", FunctionModel(think), tools=tools)
     clerk = Agent("clerk", FunctionModel(think), tools=[*tools, intern.as_tool()])
     model = FunctionModel(think)

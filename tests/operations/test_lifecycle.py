@@ -261,13 +261,13 @@ def test_a_backup_holds_all_unfinished_work_until_it_is_released(store, tmp_path
         approval = system.ref("support/approval").ask("clerk refund 7").get()
         with Persistence(store) as stored:
             until(lambda: not stored.address("support/idle").outbox)
-        timer = system.ref("support/timer").tell("hi", after=1).get()
+        system.ref("support/timer").tell("hi", after=86400).get()
         maintenance.backup(store, saved)
         gate.set()
 
-    held = ["support/approval", "support/notice", "support/sender"]
+    held = ["support/approval", "support/notice", "support/sender", "support/timer"]
     with ActorSystem(saved, agents(), on_result=notices.append) as system, Persistence(saved) as stored:
-        assert {each.address for each in stored.addresses(status="held")} - {"support/timer"} == set(held)
+        assert {each.address for each in stored.addresses(status="held")} == set(held)
         assert all(not isinstance(found, Exception) for _, found in maintenance.verify(saved))
         heads = [stored.head(address) for address in held]
         for address in held:
@@ -282,11 +282,11 @@ def test_a_backup_holds_all_unfinished_work_until_it_is_released(store, tmp_path
         assert system.ref("support/approval").release().get()
         assert not system.ref("support/approval").release().get()
         assert system.ref("support/approval").approve(approval.pending[0].call_id).get().status == "completed"
-        assert maintenance.release_all(system) >= 2
+        assert maintenance.release_all(system) == 3
         assert stored.addresses(status="held") == stored.addresses("~", "held") == []
         until(lambda: any(each.address == "support/notice" for each in notices))
         until(lambda: any(each.address == "support/reminded" for each in notices))
-        until(lambda: any(each.execution_id == timer for each in notices))
+        assert stored.address("support/timer").info.due is not None
     assert refunds == ["7"]
 
 

@@ -1,0 +1,260 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import desk
+import pytest
+from click.testing import CliRunner
+
+from repertory import ActorSystem
+from repertory.cli import main
+from repertory.codecs import layout
+from repertory.runtime.stores import Batch, open_store
+
+APP = "desk:system"
+HOSTILE = "[bold]x[/] \x1b[2J\x1b]0;title\x07 \x9b31m \r \u202e"
+
+
+@pytest.fixture(autouse=True)
+def environment(store, monkeypatch):
+    monkeypatch.setenv("REPERTORY_STORE", store)
+    monkeypatch.setenv("REPERTORY_TOKEN", "a-token-for-these-tests")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def run(*arguments, code=0, input=None):
+    result = CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False, color=True)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def data(*arguments, **options):
+    return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+def process(*arguments, **options):
+    return subprocess.Popen([sys.executable, "-m", "repertory.cli", *arguments], **options)
+
+
+@pytest.fixture(params=["module", pytest.param("url", marks=pytest.mark.slow)])
+def app(request):
+    if request.param == "module":
+        yield APP
+        return
+    with process("serve", APP, "--port", "0", stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield re.search(r"http://\S+", server.stderr.readline())[0]
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
+def test_finding_and_answering_an_approval(app):
+    assert "needs approval" in run("send", app, "support/a", "clerk refund 7", code=3).stderr
+    assert re.search(r"support/a +agent +suspended", run("ls", "--status", "suspended").stdout)
+    [waiting] = data("pending")
+    call = waiting["call"]["call_id"]
+    for listing in (run("pending"), run("show", "support/a")):
+        assert call in listing.stdout and desk.CARD not in listing.stdout
+
+    assert run("approve", app, "support/a", call, "--by", "kim").stdout == "done: done: refunded 7\n"
+    assert "approved by kim" in run("show", "support/a", waiting["execution_id"]).stdout
+    assert data("reject", app, "support/a", call, code=1)["error"]["code"] == "refused"
+    assert data("pending") == []
+
+
+def test_rejecting_cancelling_and_retrying(app):
+    call = data("send", app, "support/a", "refund 7", code=3)["pending"][0]["call_id"]
+    assert "too dear" in run("reject", app, "support/a", call, "--reason", "too dear").stdout
+    later = run("send", app, "support/a", "hi", "--after", "2d").stdout.strip()
+    assert "timer in 1d" in run("ls").stdout
+    assert data("cancel", app, "support/a", later) == {"cancelled": True}
+    assert data("cancel", app, "support/a") == {"cancelled": False}
+
+    failed = run("send", app, "support/a", "use broken", code=1)
+    assert "warehouse is down" in failed.stderr and 'File "' not in failed.stderr
+    assert [each["address"] for each in data("ls", "--status", "failed")] == ["support/a"]
+    execution = data("show", "support/a")["executions"][-1]["outcome"]["execution_id"]
+    assert data("retry", app, "support/a", execution)["status"] == "completed"
+    assert data("ls", "--status", "failed") == []
+
+
+def test_a_workflow(app):
+    run("send", app, "shipping/1", "--data", "-", input='{"item": "tea"}', code=3)
+    assert re.search(r"state\S* *\S*packed", run("show", "shipping/1").stdout)
+    assert json.loads(run("signal", app, "shipping/1", "shipped").stdout) == {"item": "tea"}
+    assert (
+        run("graph", APP).stdout
+        == run("graph", "desk:shipping").stdout
+        == desk.shipping.mermaid().rstrip() + "\n"
+    )
+
+
+def test_an_addresss_life(app):
+    run("send", app, "support/a", "hi")
+    history = run("export", "support/a").stdout
+    run("import", app, "support/b", "-", input=history)
+    run("fork", app, "support/b", "support/c")
+    assert run("export", "support/c").stdout == history
+    run("close", app, "support/b", "--yes")
+    assert "closed" in run("send", app, "support/b", "hi", code=1).stderr
+
+    run("purge", app, "support/a", input="n\n", code=1)
+    run("purge", app, "support/a", input="y\n")
+    run("purge", app, "support/a", "--yes", code=4)
+    assert data("expire", app, "--older-than", "0s", "--dry-run") == ["support/b", "support/c"]
+    assert data("expire", app, "--older-than", "1d", "--yes") == {"purged": 0}
+    assert data("expire", app, "--older-than", "0s", "--prefix", "support/b", "--yes") == {"purged": 1}
+    assert [each["address"] for each in data("ls")] == ["support/c"]
+    assert data("release", app, "--all") == data("release", app, "support/c") == {"released": 0}
+
+
+def test_chat(app):
+    typed = "hello\nclerk refund 7\ny\nuse broken\nrefund 8\nlater\nstill there?\nn\ntoo dear\n"
+    shown = run("chat", app, "support/a", input=typed).output
+    order = [
+        "you said hello",
+        "needs approval",
+        "done: done: refunded 7",
+        "warehouse",
+        "is suspended",
+        "too dear",
+    ]
+    assert re.search(".*".join([*order, "you said still there"]), shown, re.DOTALL), shown
+    assert shown.count("you said hello") == 1
+
+
+def test_backup_release_and_copy(store, tmp_path, monkeypatch):
+    for name in "abc":
+        run("send", APP, f"support/{name}", "refund 7", code=3)
+    with desk.system():
+        run("backup", tmp_path / "saved")
+        assert "owned by" in run("copy", store, tmp_path / "moved", code=5).stderr
+        assert "URL" in run("send", APP, "support/a", "hi", code=5).stderr
+    assert "not empty" in run("backup", tmp_path / "saved", code=1).stderr
+
+    moved = f"sqlite:///{tmp_path}/moved.db"
+    run("copy", tmp_path / "saved", moved)
+    monkeypatch.setenv("REPERTORY_STORE", moved)
+    assert run("ls").stdout.count("held by a backup") == 3
+    assert data("release", APP, "support/b") == {"released": 1}
+    assert data("release", APP, "--all") == {"released": 2}
+    assert {each["status"] for each in data("ls")} == {"suspended"}
+    assert data("verify")["damaged"] == {}
+
+
+def test_request_is_exact_and_verify_finds_damage(store):
+    [support] = desk.agents()
+    with ActorSystem(store, [support]) as system:
+        for name in "abc":
+            system.ref(f"support/{name}").ask("clerk \x9b").get()
+    assert run("request", "support/c", "--raw").stdout_bytes == support.model.requests[-1].body
+    assert "conversation 1" in run("request", "support/c").stdout
+    assert data("verify") | {"facts": 0} == {"addresses": 6, "facts": 0, "requests": 9, "damaged": {}}
+
+    opened = open_store(store)
+    opened.commit([Batch(records={layout.header_key("support/a"): b"rubbish"})])
+    opened.close()
+    found = data("verify", code=1)
+    assert (found["addresses"], list(found["damaged"])) == (6, ["support/a"])
+
+
+def test_stored_text_is_only_text():
+    address = "support/[red]\x9b\u202e"
+    outputs = [run("send", APP, address, HOSTILE), run("send", APP, address, f"refund {HOSTILE}", code=3)]
+    execution = data("show", address)["executions"][0]
+    assert execution["input"] == HOSTILE
+    for command in (
+        ["ls"],
+        ["pending"],
+        ["show", address],
+        ["show", address, execution["outcome"]["execution_id"]],
+        ["request", address, "--full"],
+    ):
+        outputs += [run(*command), run(*command, "--json")]
+    outputs += [
+        run("export", address),
+        run("chat", APP, address, input="y\n"),
+        run("show", f"{address}!", code=4),
+    ]
+    for output in outputs:
+        unstyled = re.sub(r"\x1b\[\d\d?m", "", output.output)
+        assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]", unstyled)
+        assert "[bold]x[/]" in unstyled or "[red]" in unstyled
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "said"),
+    [
+        (["ls"], 1, "no store"),
+        (["send", "desk", "support/a", "hi"], 2, "MODULE:NAME"),
+        (["send", "no_such_module:x", "support/a", "hi"], 2, "No module"),
+        (["send", "desk:CARD", "support/a", "hi"], 2, "not an ActorSystem"),
+        (["send", APP, "alice", "hi"], 2, "not an address"),
+        (["send", APP, "nobody/a", "hi"], 4, "no definition"),
+        (["send", APP, "shipping/1", "{", "--data"], 2, "cannot be read"),
+        (["send", APP, "support/a", "hi", "--context", "{"], 2, "--context"),
+        (["expire", APP, "--older-than", "30"], 2, "30d"),
+        (["release", APP], 2, "--all"),
+        (["graph", APP, "support"], 4, "shipping"),
+    ],
+)
+def test_mistakes_are_explained(arguments, code, said):
+    assert said in run(*arguments, code=code).stderr
+
+
+def test_a_command_resumes_only_the_address_that_it_names(store):
+    with ActorSystem(store, desk.agents()) as system:
+        execution = system.ref("support/other").tell("hi", after=0.2).get()
+    desk.until(lambda: all((each.get("due") or 0) < time.time() for each in data("ls")))
+    before = data("show", "support/other", execution)
+    run("send", APP, "support/a", "hi")
+    assert data("show", "support/other", execution) == before
+
+
+@pytest.mark.slow
+def test_a_call_lost_in_a_crash_is_resolved():
+    assert process("send", APP, "support/a", "clerk use die").wait(60) == 9
+    run("send", APP, "support/a", "hi", code=3)
+    [waiting] = data("pending")
+    resolved = run("resolve", APP, "support/a", waiting["call"]["call_id"], "succeeded", "--result", '"ok"')
+    assert resolved.stdout == "done: done: ok\n"
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_a_terminal_cancels_the_reply():
+    ours, theirs = pty.openpty()
+
+    def expect(text):
+        seen = b""
+        while text not in seen:
+            seen += os.read(ours, 1)
+
+    with process("chat", APP, "support/a", stdin=theirs, stdout=theirs, stderr=theirs) as chat:
+        os.close(theirs)
+        try:
+            expect(b"> ")
+            os.write(ours, b"use linger\n")
+            expect(b"linger {}")
+            chat.send_signal(signal.SIGINT)
+            expect(b"Cancelled.")
+            expect(b"> ")
+            os.write(ours, b"\x04")
+            assert chat.wait(60) == 0
+        finally:
+            chat.kill()
+            os.close(ours)
+    assert data("show", "support/a")["executions"][0]["outcome"]["standing"]["status"] == "cancelled"
+
+
+def test_help_imports_nothing_heavy():
+    heavy = {"rich", "aiohttp", "opentelemetry", "starlette"}
+    code = f"import sys, repertory.cli; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
