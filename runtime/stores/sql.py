@@ -6,10 +6,11 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import URL, Connection, Executable, bindparam, func, inspect, make_url, select
+from sqlalchemy import URL, Connection, Executable, Select, bindparam, func, inspect, make_url, select
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from repertory.codecs.errors import ConflictError, CorruptError, FormatError, StoreError
@@ -67,6 +68,7 @@ class SqlStore:
         except (OSError, ArgumentError) as error:
             raise StoreError(f"{self!r} could not be opened: {error}") from error
         self._lookup = lookup(self._database)
+        self._reads = {read: _compile(read, self._database) for read in (_GET, _SCAN, _HEAD, _BLOB, _READ)}
         _stores.add(self)
         try:
             with self._errors():
@@ -112,7 +114,7 @@ class SqlStore:
 
     def head(self, stream: bytes) -> int:
         rows = self._query(_HEAD, stream=stream)
-        return rows[0].head if rows else 0
+        return rows[0][0] if rows else 0
 
     def read(self, stream: bytes, start: int = 0, stop: int | None = None) -> list[bytes]:
         stop = _NO_END if stop is None else min(stop, _NO_END)
@@ -127,7 +129,7 @@ class SqlStore:
 
     def blob(self, digest: str) -> bytes | None:
         rows = self._query(_BLOB, digest=bytes.fromhex(digest))
-        return rows[0].content if rows else None
+        return rows[0][0] if rows else None
 
     def dump(self) -> Generator[Batch, None, None]:
         batches = self._dump()
@@ -181,11 +183,8 @@ class SqlStore:
         if found != tables.VERSION:
             raise FormatError(f"{self!r} has tables of version {found}; this release reads {tables.VERSION}.")
 
-    def _query(self, statement: Executable, **parameters: Any) -> Sequence[Any]:
-        def fetch() -> Sequence[Any]:
-            with self._database.engine.connect() as connection:
-                return connection.execute(statement, parameters).all()
-
+    def _query(self, statement: Select[Any], **parameters: Any) -> Sequence[Any]:
+        fetch = partial(self._reads[statement], parameters)
         with self._errors():
             if self._in_doubt:
                 with self._writing:  # starting a new writer ends the old one
@@ -263,6 +262,30 @@ class SqlStore:
             cause = error.orig if isinstance(error, DBAPIError) else error
             reason = str(cause).partition("\n")[0]  # later lines may quote stored data
             raise self._database.error_type(cause)(f"{self!r} could not be used: {reason}") from None
+
+
+def _compile(statement: Select[Any], database: Database) -> Callable[[dict[str, Any]], Sequence[Any]]:
+    """A read on the driver's own cursor, which takes half the CPU that `Connection.execute` does."""
+    engine, dialect = database.engine, database.engine.dialect
+    compiled, driver_error = statement.compile(engine), dialect.loaded_dbapi.Error
+    constants = {name: bound.value for bound, name in compiled.bind_names.items()}
+
+    def fetch(parameters: dict[str, Any]) -> Sequence[Any]:
+        values: Any = constants | parameters
+        if compiled.positiontup is not None:
+            values = [values[name] for name in compiled.positiontup]
+        with engine.connect() as connection:
+            driver: Any = connection.connection.driver_connection
+            try:
+                rows: Sequence[Any] = driver.execute(compiled.string, values).fetchall()
+            except driver_error as error:
+                if broken := dialect.is_disconnect(error, driver, None):
+                    connection.invalidate()
+                    engine.dispose()  # the other idle connections are as likely to be broken
+                raise DBAPIError(None, None, error, connection_invalidated=broken) from None
+        return rows
+
+    return fetch
 
 
 def _parse(text: str) -> URL:
