@@ -16,6 +16,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.upstream_port, self.port = upstream_port, self.server_address[1]
         self.trigger = self.fault = None
+        self.spared = 0  # this many triggers pass first
         self.requests = 0
         self.struck, self.resume, self.ended = threading.Event(), threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -34,7 +35,10 @@ class _Relay(socketserver.BaseRequestHandler):
                 sender = select.select([client, server], [], [])[0][0]
                 if not (data := sender.recv(1 << 20)):
                     return
-                if sender is client and proxy.trigger and proxy.trigger in data:
+                triggered = sender is client and proxy.trigger and proxy.trigger in data
+                if triggered and proxy.spared:
+                    proxy.spared -= 1
+                elif triggered:
                     proxy.trigger = None
                     proxy.struck.set()
                     with suppress(OSError):
