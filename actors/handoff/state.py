@@ -32,14 +32,19 @@ class RunnerState(ExecutionsState, kw_only=True):
 
 
 def _started(state: RunnerState, fact: Started) -> None:
-    state.turn = Turn()
+    failed = state.failed
+    shared.APPLIERS[Started](state, fact)
+    if failed is not None and failed.id == state.execution.submit.resumes:  # its parent was retried
+        _resume(state, fact)
+    else:
+        state.turn = Turn()
 
 
-def _retried(state: RunnerState, fact: Retried) -> None:
+def _resume(state: RunnerState, fact: Retried | Started) -> None:
     turn = state.turn
     turn.hops = 0
     if turn.answer is not None and turn.answer.failure is not None:
-        turn.answer, turn.resumes = None, turn.answer.execution_id
+        turn.resumes, turn.answer = turn.answer.execution_id, None
 
 
 def _activated(state: RunnerState, fact: Activated) -> None:
@@ -82,8 +87,8 @@ def _cleared(state: RunnerState, fact: Cleared) -> None:
 
 APPLIERS: dict[type, Applier] = {
     **shared.APPLIERS,
-    Started: shared.extend(Started, _started),
-    Retried: shared.extend(Retried, _retried),
+    Started: _started,
+    Retried: shared.extend(Retried, _resume),
     ChildAsked: shared.extend(ChildAsked, _child_asked),
     ChildEnded: shared.extend(ChildEnded, _child_ended),
     Activated: _activated,

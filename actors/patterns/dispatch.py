@@ -16,17 +16,19 @@ from repertory.codecs.workflow import END
 
 class _Job(msgspec.Struct, omit_defaults=True):
     to: str
-    input: Any = None
-    parts: tuple[Text | File, ...] = ()  # in place of `input`, when there are files
+    data: Any = None  # an input that is neither text nor files, such as a workflow's fields
+    parts: list[File | None] = []  # of a list of texts and files; each None stands for the next text
 
-    def ask(self) -> Ask:
-        return Ask(
-            self.to, [each.text if isinstance(each, Text) else each for each in self.parts] or self.input
-        )
+    def ask(self, texts: list[str]) -> Ask:
+        left = iter(texts)
+        if self.parts:
+            return Ask(self.to, [each or next(left) for each in self.parts])
+        return Ask(self.to, next(left, self.data))
 
 
 class _State(msgspec.Struct):
     jobs: list[_Job]
+    texts: list[list[str]]  # of each job; apart, so that filters see these and nothing else
     answers: list[Answer] = []
 
 
@@ -47,11 +49,16 @@ class Dispatch(Workflow[list[Answer]]):
         listed = members([agents] if isinstance(agents, Definition) else agents, f"the agents of {name}")
         self._agents, self._answerers = {each.name: each for each in listed}, gather(listed)
         super().__init__(
-            name, _State, input=self._jobs, output=lambda state: state.answers, output_type=list[Answer]
+            name,
+            _State,
+            input=self._jobs,
+            filtered=["texts"],
+            output=lambda state: state.answers,
+            output_type=list[Answer],
         )
         self.ask_state(
             "dispatch",
-            lambda state: [job.ask() for job in state.jobs],
+            lambda state: list(map(_Job.ask, state.jobs, state.texts)),
             uses=listed,
             join=lambda state, replies: {"answers": [Answer.of(reply) for reply in replies]},
             max_concurrency=max_concurrency,
@@ -63,20 +70,25 @@ class Dispatch(Workflow[list[Answer]]):
     def output(self, data: Any) -> list[Answer]:
         return [answer.typed(self._answerers) for answer in super().output(data)]
 
-    def _jobs(self, message: Any) -> dict[str, list[_Job]]:
+    def _jobs(self, message: Any) -> dict[str, Any]:
         """Every input is checked before any is started."""
         if not isinstance(message, list | tuple):
             wanted = "inputs" if self._only else "(agent, input) pairs"
             raise InputError(f"{self.name} takes a list of {wanted}, not {message!r:.80}")
-        jobs = []
+        jobs, texts = [], []
         for position, each in enumerate(message):
             try:
                 agent, given = (self._only, each) if self._only else self._pair(each)
                 parts = agent.submit(given).parts
             except InputError as error:
                 raise type(error)(f"input {position}: {error}") from None
-            jobs.append(_Job(agent.name, None if parts else given, parts))
-        return {"jobs": jobs}
+            own = (
+                [given] if isinstance(given, str) else [part.text for part in parts if isinstance(part, Text)]
+            )
+            files = [part if isinstance(part, File) else None for part in parts]
+            jobs.append(_Job(agent.name, None if own or files else given, files))
+            texts.append(own)
+        return {"jobs": jobs, "texts": texts}
 
     def _pair(self, pair: Any) -> tuple[Definition[Any], Any]:
         if not isinstance(pair, list | tuple) or len(pair) != 2:

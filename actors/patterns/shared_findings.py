@@ -75,6 +75,7 @@ class SharedFindings(Workflow[FindingsResult]):
             name,
             _State,
             input=request_field,
+            filtered=["request"],
             output=lambda state: FindingsResult(state.findings, state.stopped_by or "timeout", state.cycle),
             output_type=FindingsResult,
             append=["findings"],

@@ -119,6 +119,7 @@ class Team(Workflow[TeamResult]):
             name,
             _State,
             input=request_field,
+            filtered=["request"],
             output=lambda state: TeamResult(state.answer, _in_order(state.outcomes), state.rounds),
             output_type=TeamResult,
             append=["tasks", "outcomes"],

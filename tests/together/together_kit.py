@@ -4,10 +4,16 @@ import asyncio
 import json
 import threading
 import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from repertory import Agent, tool
+import msgspec
+
+from repertory import END, Agent, Handoff, HandoffRunner, Workflow, tool
+from repertory.patterns import Dispatch, SharedFindings, Team, TeamPlan
 from repertory.testing import FunctionModel, call
 from repertory.testing.strict import request_fault
+from repertory.workflow import Ask
 
 WAIT = 60
 
@@ -74,3 +80,65 @@ def until(condition):
 
 def children_of(ref):
     return list(dict.fromkeys(e.fact.address for e in ref.journal().get() if e.type == "child_asked"))
+
+
+def plan(*tasks, answer=None):
+    """A coordinator's reply. A task is a description, or one with its worker."""
+    pairs = [(task, None) if isinstance(task, str) else task for task in tasks]
+    return json.dumps({"tasks": [{"description": d, "worker": w} for d, w in pairs], "answer": answer})
+
+
+def coordinator(*plans):
+    """Gives these plans in turn, and then answers with the last thing that it was told."""
+
+    def answer(messages):
+        given = sum(message.role == "assistant" for message in messages)
+        return plans[given] if given < len(plans) else plan(answer=messages[-1].text)
+
+    return agent("lead", answer, output_type=TeamPlan)
+
+
+def delegating(helper, name="boss"):
+    """Gives its input to a sub-agent, and answers with the result."""
+
+    def answer(messages):
+        last = messages[-1]
+        return last.text if last.role == "tool" else call(helper.name, input=last.text)
+
+    return agent(name, answer, tools=[helper.as_tool()])
+
+
+def behind_triage(target):
+    triage = agent("triage", lambda messages: transfer(target.name))
+    return HandoffRunner("desk", triage, [Handoff(triage, target)])
+
+
+class Ticket(msgspec.Struct):
+    text: str
+    reply: str = ""
+
+
+def nested(worker):
+    """A workflow that asks a runner whose agent has a sub-agent."""
+    desk = behind_triage(delegating(worker))
+    flow = Workflow("flow", Ticket)
+    flow.ask_state("ask", lambda s: Ask(desk, s.text), uses=[desk], join=lambda s, r: {"reply": r.output})
+    return flow.transition("ask", END)
+
+
+class Pattern(NamedTuple):
+    """A way to have `worker` asked once."""
+
+    around: Callable
+    message: Any = "go"
+    other_model_calls: int = 0
+
+
+PATTERNS = {
+    "handoff": Pattern(behind_triage, other_model_calls=1),
+    "delegation": Pattern(delegating, other_model_calls=2),
+    "dispatch": Pattern(lambda worker: Dispatch("fan", worker), ["go"]),
+    "team": Pattern(lambda worker: Team("team", coordinator(plan("go")), [worker]), other_model_calls=2),
+    "findings": Pattern(lambda worker: SharedFindings("study", [worker], max_cycles=1)),
+    "nested": Pattern(nested, {"text": "go"}, 3),
+}
