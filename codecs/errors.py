@@ -39,12 +39,13 @@ class RepertoryError(Exception):
 
 
 _BY_CODE: dict[str, type[RepertoryError]] = {}
+_LONGEST_DESCRIPTION = 10_000
 
 
 def describe(error: BaseException) -> str:
     """One readable line for any exception, even one whose `__str__` raises."""
     try:
-        text = str(error)
+        text = str(error)[:_LONGEST_DESCRIPTION]
     except Exception:
         text = ""
     return clean_text(f"{type(error).__name__}: {text}" if text else type(error).__name__)

@@ -111,7 +111,7 @@ class Future(pykka.Future[T]):
         gate = threading.Lock()
         gate.acquire()
         self.on_done(gate.release)
-        if not gate.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+        if not gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)):
             self._forget(gate.release)
             raise WaitTimeoutError(f"no answer within {timeout} s; the work itself goes on")
 

@@ -63,7 +63,8 @@ async def _deliver(to: str, mail: Mail, effect: Effect) -> Receipt:
         try:
             if shell.on_notice is not None:
                 await shell.on_notice(effect, mail)
-        except (Exception, SystemExit):
+        except BaseException as error:
+            effect.raise_if_interrupted(error)
             log.exception("on_result failed for %s and will be called again", effect.actor.address)
             return Receipt(to, try_again=True)
         return Receipt(to)

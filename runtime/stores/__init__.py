@@ -2,7 +2,7 @@
 
 import os
 
-from repertory.codecs.errors import StoreError
+from repertory.codecs.errors import InputError, StoreError
 from repertory.runtime.stores.base import ABSENT, Batch, Row, Store, refuse_unfinished_copy
 from repertory.runtime.stores.lmdb import LmdbStore
 from repertory.runtime.stores.memory import MemoryStore
@@ -13,6 +13,8 @@ __all__ = ["ABSENT", "Batch", "LmdbStore", "MemoryStore", "Row", "Store", "open_
 def open_store(where: str | os.PathLike[str] | Store, *, readonly: bool = False) -> Store:
     """A folder opens as LMDB and a URL as SQL; a `Store` is returned as it is. This blocks."""
     if not isinstance(where, str | os.PathLike):
+        if not hasattr(where, "commit"):
+            raise InputError(f"a store is a folder, a SQL URL or a Store, not {type(where).__name__}")
         return where
     store = _open_sql(where, readonly) if _is_url(where) else LmdbStore(where, readonly)
     try:
