@@ -223,7 +223,7 @@ class Executions(Behaviour[S], Generic[S, D]):
                 _OVERVIEW, Overview(step.address, current, tuple(state.queue), scheduled, state.closed)
             )
         if step.status != "running" or step.actor.dormant:
-            topics = [topic for topic in step.waiters if topic not in lifecycle.TOPICS]
+            topics = [topic for topic in step.waiters if _accepted(state, topic)]
         else:
             topics = [topic for topic in step.waiters if topic in state.scheduled] if state.scheduled else []
         for execution_id in topics:

@@ -25,7 +25,6 @@ from repertory.runtime.step import Step
 
 # Each names an effect, and the topic on which callers wait for it.
 _PURGE, _RELEASE = "purge", "release"
-TOPICS = (_PURGE, _RELEASE)
 
 _AT_ONCE = 256
 _RETRY_SECONDS = 5.0
