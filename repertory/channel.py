@@ -86,11 +86,24 @@ class Channel:
 
         return self._soon(read, future)
 
+    def fetch(self, path: str) -> Future[bytes]:
+        """The whole body of a GET."""
+        opened: Future[aiohttp.ClientResponse] = Future(self.thread.ident)
+        body: Future[bytes] = Future(self.thread.ident)
+
+        async def read() -> None:
+            with self._failing(body):
+                body.set(await opened.get().read())
+
+        self.send(Opening("GET", path, None, opened))
+        return opened.then(lambda _: self._soon(read, body))
+
     def pause(self, seconds: float) -> Future[None]:
         future: Future[None] = Future(self.thread.ident)
 
         async def pause() -> None:
-            future.set(await asyncio.sleep(seconds))
+            await asyncio.sleep(seconds)
+            future.set()
 
         return self._soon(pause, future)
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, Self, TypeVar, Unpack, overload
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import msgspec
 from aiohttp import ClientResponse
@@ -25,7 +25,8 @@ from repertory.codecs.events import Event
 from repertory.codecs.messages import File
 from repertory.codecs.record import Record
 from repertory.codecs.values import plain
-from repertory.queries.views import JournalEntry
+from repertory.codecs.workflow import Visit
+from repertory.queries.views import AddressInfo, JournalEntry
 from repertory.ref import Ref, SendOptions
 from repertory.result import Result
 from repertory.runtime.feeds import Feed
@@ -96,8 +97,18 @@ class Connection:
         return self._call(address, _OPERATIONS[type(command)](command, follow), convert)
 
     def _query(self, name: str, *arguments: Any) -> Future[Any]:
+        if name == "addresses":
+            return self._addresses(*arguments)
         address, *page = arguments
         return self._call(address, (name, api.Page(*plain(page, "a page")) if page else _NOTHING))
+
+    def _addresses(self, *arguments: Any) -> Future[list[AddressInfo]]:
+        given = zip(("prefix", "status", "kind", "after", "limit"), arguments, strict=False)
+        channel, query = self._channel(), urlencode({name: value for name, value in given if value})
+        body = channel.fetch(f"actors?{query}")
+        page = Future(channel.thread.ident, lambda _: _decoder(list[AddressInfo]).decode(body.get()))
+        body.on_done(page.set)
+        return page
 
     def _listen(self, address: str, feed: Feed) -> Callable[[], None]:
         raise InputError("commits do not cross HTTP; use `ref.events()`")
@@ -171,7 +182,7 @@ def _decision(decide: commands.Decide, follow: bool) -> Operation:
         return "approve", api.Approve(decide.call_id, decide.value, decide.by)
     if decide.verdict == "rejected":
         return "reject", api.Reject(decide.call_id, decide.reason, decide.by)
-    return "resolve", api.Resolve(decide.call_id, decide.verdict, decide.value, decide.by)
+    return "resolve", api.Resolve(decide.call_id, decide.verdict, decide.value, decide.by, decide.round)
 
 
 _OPERATIONS: dict[type, Callable[[Any, bool], Operation]] = {
@@ -201,6 +212,7 @@ _ANSWERS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "transcript": (list[api.Said], lambda page: [said.local() for said in page]),
     "model_calls": (list[api.Request], lambda page: [request.local() for request in page]),
     "journal": (list[JournalEntry], api.typed_journal),
+    "history": (list[Visit], list),
     "export": (list[dict[str, Any]], list),
 }
 
