@@ -120,11 +120,13 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
                 raise errors.RefusedError(
                     f"{step.address} is blocked: {step.held or execution.standing.reason}"
                 )
-            passed_on = signals.take(View(step, self.services, self.definition), signal)
+            verdict = signals.take(View(step, self.services, self.definition), signal)
         except errors.RepertoryError as refusal:
             return step.reply(refusal.with_traceback(None))
-        if step.letter.follow or not passed_on:
+        if step.letter.follow or not verdict:
             self.follow(step, execution.id)
+        if verdict:  # second, since at rest all topics are settled in order and the first answer stands
+            step.wait(verdict)
 
     def _receipt(self, step: Step[WorkflowState], receipt: outbox.Receipt) -> None:
         mail = step.state.outbox[receipt.to][0]

@@ -44,8 +44,13 @@ def drive(view: View, asking: Asking) -> Standing | None:
 
 
 def standing_of(state: WorkflowState, requests: list[str]) -> Standing:
+    """A member takes its asks in order, so only its first says how it stands."""
     open_children, signalled = state.execution.children, state.run.forwarded
-    return children.standing([_MOVING if each in signalled else open_children[each] for each in requests])
+    firsts: dict[str, Child] = {}
+    for request in requests:
+        child = open_children[request]
+        firsts.setdefault(child.address, _MOVING if request in signalled else child)
+    return children.standing(firsts.values())
 
 
 def _read(view: View, asking: Asking, round: Round) -> bool:
@@ -79,7 +84,7 @@ def _launch(view: View, asking: Asking, round: Round) -> None:
 
 
 def _fail(view: View, round: Round, failed: int) -> Standing:
-    """An earlier child may still fail, and comes first. A later one is not cut off in mid-work, or in doubt."""
+    """An earlier child may still fail, and comes first. None is cut off in mid-work, or in doubt."""
     state = view.step.state
     open_children = list(state.execution.children)
     if open_children and (standing := standing_of(state, open_children)).status == "running":

@@ -17,8 +17,11 @@ def index_name(key: str) -> str:
     return f"signal {short_hash(key, 16)}"  # a key grows as it is passed down, and a store's keys are short
 
 
-def take(view: View, signal: Signal) -> bool:
-    """Use, keep or pass on a signal; True if passed on. A refusal is raised before anything is emitted."""
+def take(view: View, signal: Signal) -> str:
+    """Use, keep or pass on a signal. A refusal is raised before anything is emitted.
+
+    If it is passed on, this returns the topic on which the child's verdict will be settled.
+    """
     step, run, execution = view.step, view.step.state.run, view.step.state.execution
     state = view.workflow.states[run.state]
     is_current = not signal.wait or (signal.wait in (run.visit, execution.standing.wait) and not run.target)
@@ -34,14 +37,13 @@ def take(view: View, signal: Signal) -> bool:
             raise OverloadedError(f"{step.address} keeps {len(run.kept):,} early events already")
         _record(step, signal)
     elif waiting := _waiting_children(step.state, signal.wait):
-        _forward(step, signal, waiting)
-        return True
+        return _forward(step, signal, waiting)
     elif not is_current:
         raise RefusedError(f"the wait that this {signal.event!r} answers is over")
     else:
         why = "is still at work" if execution.calls else f"takes {', '.join(state.events) or 'no event'}"
         raise RefusedError(f"{step.address} cannot take {signal.event!r}: state {run.state!r} {why}")
-    return False
+    return ""
 
 
 def _record(step: Step[WorkflowState], signal: Signal, request: str = "") -> None:
@@ -61,7 +63,7 @@ def _waiting_children(state: WorkflowState, wait: str) -> list[str]:
     ]
 
 
-def _forward(step: Step[WorkflowState], signal: Signal, waiting: list[str]) -> None:
+def _forward(step: Step[WorkflowState], signal: Signal, waiting: list[str]) -> str:
     if len(waiting) > 1:
         raise RefusedError(f"{len(waiting):,} children of {step.address} are waiting; say which with wait=")
     child = step.state.execution.children[waiting[0]]
@@ -69,7 +71,7 @@ def _forward(step: Step[WorkflowState], signal: Signal, waiting: list[str]) -> N
     _record(step, pinned, waiting[0])
     mail_id = step.new_id("signal")  # by which the child drops a repeat
     outbox.send(step, child.address, replace(pinned, key=f"{mail_id} {signal.key or ''}"))
-    step.wait(f"refusal {mail_id}" if step.letter.follow else f"receipt {mail_id}")
+    return f"refusal {mail_id}" if step.letter.follow else f"receipt {mail_id}"
 
 
 def on_receipt(step: Step[WorkflowState], receipt: outbox.Receipt, mail: Signal) -> None:

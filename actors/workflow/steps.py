@@ -122,12 +122,15 @@ def _ask(view: View, run: Run, state: State) -> Standing | None:
     assert state.asking is not None
     if _listen(view, run, state) is None:
         return None
+    before = run.fields
     try:
         standing = rounds.drive(view, state.asking)
     except RepertoryError as error:
         view.step.emit(facts.Stumbled(error.failure()))
         return None
-    if standing is not None and standing.status != "running" and state.events and not standing.wait:
+    if standing is None or (run.fields is not before and _listen(view, run, state) is None):
+        return None
+    if standing.status != "running" and state.events and not standing.wait:
         return replace(standing, wait=run.visit)
     return standing
 
