@@ -12,7 +12,7 @@ from repertory.actors.agent.state import AgentState
 from repertory.actors.agent.tools import arguments_in
 from repertory.actors.state import CallState
 from repertory.codecs.addresses import name_of
-from repertory.codecs.context import CONVERSATION, Item, Span
+from repertory.codecs.context import CARRIED, CONVERSATION, Item, Span
 from repertory.codecs.errors import InputError
 from repertory.codecs.facts import CallEnded
 from repertory.codecs.handoff import HandoffPolicy, Offer, Seat, Transfer
@@ -110,7 +110,7 @@ def _last_seen(step: Step[AgentState], seat: Seat, key: str) -> Iterator[Item]:
             item = replace(item, category="request")
         elif item.category == "request" and not seat.handed:
             item = replace(item, category="message")
-        yield item if item.origin else replace(item, origin=step.address, sources=(place,))
+        yield item if place.shelf == CARRIED else replace(item, origin=step.address, sources=(place,))
 
 
 def _read(step: Step[AgentState], key: str) -> Iterator[tuple[Span, Item]]:

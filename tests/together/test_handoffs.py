@@ -219,6 +219,45 @@ def test_an_earlier_request_is_history_at_the_next_hop(tmp_path):
     assert texts(c)[:-1] == ["second"]
 
 
+@pytest.mark.parametrize("name", ["triage", "billing", "other"])
+def test_a_history_forked_into_a_runner_belongs_to_its_main_agent(tmp_path, name):
+    def answer(messages):
+        return call("lookup", key="k") if len(messages) == 1 else "ok" if len(messages) == 3 else next(moves)
+
+    moves = iter([transfer("billing"), transfer("triage"), "back"])
+    triage, billing, other = (agent(each, answer, tools=[lookup]) for each in ("triage", "billing", "other"))
+    with ActorSystem(tmp_path, [desk(triage, billing), other]) as system:
+        system.ref(f"{name}/old").ask("hi").get()
+        assert system.ref(f"{name}/old").fork("desk/a").get().ask("go").get().output == "back"
+    assert texts(billing).count("value of k") == texts(triage).count("value of k") == 1
+
+
+def test_a_redacted_argument_stays_hidden_in_listings_after_it_has_crossed(tmp_path):
+    checked = tool(lambda pin: "ok", name="check", redact=["pin"])
+    triage = scripted("triage", call("check", pin="S3CRET"), transfer("billing"), tools=[checked])
+    billing = scripted("billing", "done")
+    with ActorSystem(tmp_path, [desk(triage, billing)]) as system:
+        system.ref("desk/a").ask("hi").get()
+        addresses = ["desk/a", *children_of(system.ref("desk/a"))]
+    assert b"S3CRET" in billing.model.requests[0].body
+    with Persistence(tmp_path) as stored:
+        for address in addresses:
+            [execution] = stored.executions(address)
+            timeline = stored.timeline(address, execution.outcome.execution_id)
+            shown = repr([execution, timeline, stored.address(address), stored.children(address)])
+            assert "[redacted]" in shown and "S3CRET" not in shown
+
+
+def test_purging_a_runner_erases_its_agents_too(tmp_path):
+    triage = scripted("triage", transfer("billing"), "new")
+    with ActorSystem(tmp_path, [desk(triage, scripted("billing", "done"))]) as system:
+        ref = system.ref("desk/a")
+        ref.ask("refund").get()
+        agents = children_of(ref)
+        assert ref.purge().get() and [system.ref(each).journal().get() for each in agents] == [[], []]
+        assert ref.ask("hi").get().agent == "triage" and texts(triage) == ["hi"]
+
+
 class RemoteStore(MemoryStore):
     """One that may not be read from the event loop."""
 

@@ -94,6 +94,7 @@ def test_rounds_are_bounded_and_the_coordinator_is_warned(tmp_path):
     assert len(lead.model.requests) == 3 and texts(lead)[-1].endswith("Give the final answer.")
 
 
+@pytest.mark.slow
 def test_one_worker_can_take_all_of_max_tasks(tmp_path):
     team = Team("team", coordinator(plan(*"x" * 120)), [agent("w", lambda messages: "ok")], max_tasks=120)
     assert len(run(tmp_path, team).outcomes) == 120
