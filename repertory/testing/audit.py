@@ -77,10 +77,24 @@ def _at_rest(book: Book, ledger: Ledger) -> Iterator[Finding]:
         return
     if not (standing.reason or standing.pending or standing.wait):
         yield STUCK, f"{book.address} is {standing.status}, and gives no reason"
-    parent = state.current.submit.parent
+    yield from _family(book, ledger)
+
+
+def _family(book: Book, ledger: Ledger) -> Iterator[Finding]:
+    """With no mail under way, a parent and its children must agree."""
+    current = book.state.current
+    for child in current.children.values() if not book.state.outbox else ():
+        own = ledger.book(child.address)
+        if own.state is None or own.state.outbox:
+            continue
+        if child.execution_id in own.ended:
+            yield LOST, f"{book.address} never heard that its child {child.address} has ended"
+        elif own.state.current.id == child.execution_id and own.standing != child.standing:
+            yield LOST, f"{book.address} does not know how its child {child.address} stands"
+    parent = current.submit.parent
     above = parent and ledger.book(parent.address).state
     if above and not above.outbox and not (above.current and parent.request in above.current.children):
-        yield LEAK, f"{book.address} is {standing.status}, and its parent no longer waits for it"
+        yield LEAK, f"{book.address} has not ended, and its parent no longer waits for it"
 
 
 def _indexes(reader: Reader, shell: Shell) -> Iterator[Finding]:

@@ -17,6 +17,8 @@ class Mortal(Protocol):
 PROCESS: ContextVar[Any] = ContextVar("repertory.simulated_process", default=None)
 """The `Mortal` that the running code belongs to. Once it is dead, none of its callbacks is run."""
 
+_CLOSES = 4  # a coroutine that awaits in a `finally` block outlives one
+
 
 class _Handle:
     __slots__ = ("arguments", "callback", "context")
@@ -67,7 +69,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._closed = True
         with warnings.catch_warnings(action="ignore"):  # a kill leaves coroutines that were never awaited
             for task in self._tasks:
-                if not task.done():
+                for _ in range(0 if task.done() else _CLOSES):
                     with contextlib.suppress(Exception, asyncio.CancelledError):
                         task.get_coro().close()  # type: ignore[union-attr]
         for kept in (self._tasks, self._ready, self._timers):

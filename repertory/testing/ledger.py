@@ -145,11 +145,11 @@ class Ledger:
             if (check := _CHECKS.get(type(fact))) is not None:
                 check(self, book, fact)
             book.kind.appliers[type(fact)](book.state, fact)
-            if type(fact) in (facts.Retried, BackedOff):
+            if type(fact) in (facts.Retried, facts.Started, BackedOff):
                 self._reopen(book)
 
     def _reopen(self, book: Book) -> None:
-        """A failed action may run again, by its `retries=` or the host's `retry`."""
+        """A failed action may run again, by its `retries=`, or by a `retry` of its execution or its parent."""
         for name, open_call in book.state.current.calls.items():
             call = self.calls.get(name)
             if call is not None and open_call.phase in ("new", "ready"):

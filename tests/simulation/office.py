@@ -199,7 +199,7 @@ def company(version, without):
         filters=Filters([mask], [mask], [mask]),
     )
     desk = HandoffRunner("desk", clerk, [Handoff(clerk, scribe), Handoff(scribe, clerk)])
-    return casework(desk, helper)
+    return scribe if without == "the rest" else casework(desk, helper)
 
 
 class Office:
@@ -256,7 +256,8 @@ class Office:
         self.notified[result.execution_id] = result.status
 
     async def deploy(self, version="1", resume=True, without=None, tight=False):
-        limits = Limits(max_pending=3, max_idle=0, max_threads=1) if tight else None
+        limits = Limits(max_pending=3, max_backlog=6, max_idle=0, max_threads=1) if tight else None
+        self.whole = resume and without is None
         await self.sim.open(
             [company(version, without)],
             self,
@@ -277,7 +278,12 @@ class Office:
 
         self.tasks.append(asyncio.ensure_future(watch()))
 
+    def defined(self, address):
+        return address.partition("/")[0] in self.sim.process.definitions
+
     def send(self, address, how, jobs, if_busy="queue", deadline=None, after=None):
+        if not self.defined(address):
+            return
         n = len(self.sent)
         text = f"{n} {' '.join(jobs)} {SECRET}"
         self.sent.append((address, text, f"key-{n}", {"n": n}))
@@ -303,7 +309,8 @@ class Office:
     def repeat(self, which):
         if self.sent:
             address, text, key, context = self.sent[which % len(self.sent)]
-            self.start(self.sim.ref(address).ask(text, key, context), address)
+            if self.defined(address):
+                self.start(self.sim.ref(address).ask(text, key, context), address)
 
     def answer(self, address, verdict):
         async def work():
@@ -379,20 +386,42 @@ class Office:
         """Bring back the whole company, let everything end, and check the books."""
         self.sim.heal()
         await self.sim.settle()
-        if self.sim._settings[1]["resume"] is False:
+        if not self.whole:
             await self.deploy()
-        await self.sim.settle()
         await asyncio.gather(*self.tasks)
-        await self.sim.settle()
+        await self.drain()
         for address, execution_id in self.executions:
             book = self.sim.ledger.book(address)
             if execution_id in book.ended and not book.accepted[execution_id].submit.only_edits:
                 assert self.notified.get(execution_id) == book.ended[execution_id].standing.status
         for address in dict.fromkeys([*self.followed, *(events[-1].address for events in self.streamed)]):
             await self.check_events(address)
-        for address, book in self.sim.ledger.books.items():
-            assert not (address == "scribe/a" and SECRET.encode() in b"".join(book.sealed))
-            assert book.standing is None or "threw" not in book.standing.reason
+        assert SECRET.encode() not in b"".join(self.sim.ledger.book("scribe/a").sealed)
+        if self.random.random() < 0.2:
+            await self.wipe()
+
+    async def drain(self):
+        """With every approval given, no execution is left."""
+        for _ in range(200):
+            await self.sim.settle()
+            open_books = [book for book in self.sim.ledger.books.values() if book.standing]
+            if not open_books:
+                return
+            for book in open_books:
+                if book.address in ADDRESSES:
+                    self.answer(book.address, "approve")
+            await asyncio.sleep(4)
+        raise AssertionError(f"{open_books[0].address} stays {open_books[0].standing}")
+
+    async def wipe(self):
+        """Mail on its way may bring an address back, so it can take another pass."""
+        while left := [a for a in ADDRESSES if self.sim.ledger.book(a).state is not None]:
+            await asyncio.gather(*[self.sim.ref(address).purge() for address in left])
+            await self.sim.settle()
+        for batch in self.sim.store.dump():
+            assert not (batch.blobs or batch.appends) and all(key[:1] in b"ef" for key in batch.records), (
+                batch
+            )
 
     async def check_events(self, address):
         """Readers that were there at the time, through every crash, saw what a new reader is shown."""

@@ -9,6 +9,7 @@ from repertory.testing import FunctionModel, ScriptedModel, call
 
 EDITS = ["create", "add_knowledge", "add_knowledge", "clear_knowledge", "clear_transcript", "reset_context"]
 LIFE = ["purge", "purge", "purge if idle", "close", "fork"]
+MISSING = [None, "pay", "wire", "slow", "the rest"]
 READS = ["status", "transcript", "journal", "model_calls", "export"]
 
 
@@ -45,7 +46,7 @@ async def random_operations(sim, count):
         if pause := pick((0, 0.001, 0.01, 0.05, 0.4, 2)):
             await asyncio.sleep(pause)
         if sim.random.random() < 0.03:
-            await office.deploy("2", resume=pick((True, False)), without=pick((None, "pay", "wire")))
+            await office.deploy("2", resume=pick((True, False)), without=pick(MISSING))
     await office.close()
 
 

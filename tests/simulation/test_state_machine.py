@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from office import ADDRESSES, JOBS, Office
-from scenarios_agents import EDITS, LIFE, READS
+from scenarios_agents import EDITS, LIFE, MISSING, READS
 
 from repertory.testing import Simulation
 from repertory.testing.schedule import Schedule
@@ -101,7 +101,7 @@ class Operations(RuleBasedStateMachine):
     def kill_or_close(self, grace):
         self.sim.run(self.sim.crash() if grace is None else self.sim.restart(grace))
 
-    @rule(version=one_of("12"), resume=st.booleans(), without=one_of([None, "pay", "wire"]))
+    @rule(version=one_of("12"), resume=st.booleans(), without=one_of(MISSING))
     def deploy(self, version, resume, without):
         self.sim.run(self.office.deploy(version, resume, without))
 
