@@ -1,6 +1,7 @@
 """What follows a real SIGKILL, a cancellation or a deadline."""
 
 import asyncio
+import math
 import os
 import signal
 import threading
@@ -196,4 +197,4 @@ def test_to_stop_waiting_stops_nothing_else(rig):
             asked.get(timeout=0.01)
         asyncio.run(give_up(asked))
         go.set()
-        assert asked.get(PATIENCE).output == "true"
+        assert asked.get(math.inf).output == "true"

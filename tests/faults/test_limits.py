@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from repertory import File, Limits, errors, tool
+from repertory import ActorSystem, File, Limits, errors, tool
 from repertory.testing import FunctionModel, call
 from tests.agent.rig import ALICE, PATIENCE, calling, facts
 
@@ -96,6 +96,20 @@ def test_a_result_past_a_limit_fails_the_execution_and_is_not_stored(rig, make):
     assert caught.value.details["cause"] == "LimitError"
     assert (rig.store / "data.mdb").stat().st_size < MOST / 4
     rig.still_answers(agent)
+
+
+def test_a_huge_exception_is_cut(rig):
+    def fetch():
+        raise ValueError("x" * MOST)
+
+    with rig.open(rig.agent(fetch)) as system, pytest.raises(errors.CallFailedError, match="xxx"):
+        system.ref(ALICE).ask(calling("fetch")).get(PATIENCE)
+    assert (rig.store / "data.mdb").stat().st_size < MOST / 4
+
+
+def test_what_is_no_store_is_refused():
+    with pytest.raises(errors.InputError, match="not NoneType"):
+        ActorSystem(None, []).start()
 
 
 def test_arguments_nested_past_the_limit_go_back_to_the_model(rig):

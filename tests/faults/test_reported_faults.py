@@ -469,7 +469,8 @@ def test_resources_level_off_over_many_conversations(rig, conversations, limits)
     with rig.open(agent, limits=limits) as system:
         blocks, threads, descriptors = converse(0, half)
         more_blocks, more_threads, more_descriptors = converse(half, conversations)
-    assert more_blocks - blocks < half + 2000  # a resident actor takes about fifty
+    # Two blocks a conversation are the store's cache of stream heads, which stops at 20,000 entries.
+    assert more_blocks - blocks < 2 * half + 2000
     assert more_threads <= threads and more_descriptors <= descriptors + 20  # both ends of ten connections
     rig.still_answers(agent, address="desk/0")
     assert rig.server.requests[-1].json["messages"][0]["content"] == "I am 0"

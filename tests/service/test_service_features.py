@@ -82,6 +82,19 @@ def test_on_result_is_repeated_under_one_key_after_a_failure_or_a_kill(rig):
     assert outputs == ["echo: hi"] and rig.ledger.read() == rig.ledger.read()[:1] * 3
 
 
+@pytest.mark.parametrize("error", [asyncio.CancelledError, KeyboardInterrupt, SystemExit])
+def test_whatever_on_result_raises_is_logged_and_backed_off(rig, caplog, error):
+    def fail_once(result):
+        rig.ledger.write(result.key)
+        if len(rig.ledger.read()) == 1:
+            raise error
+
+    with rig.open(rig.agent(), on_result=fail_once) as system:
+        system.ref(ALICE).tell("hi")
+        until(lambda: facts(system.ref(ALICE), "delivered"))
+    assert len(rig.ledger.read()) == 2 and "will be called again" in caplog.text
+
+
 def test_on_result_may_answer_the_address_that_it_is_told_of(rig):
     def approve_all(result):
         for pending in result.pending:
