@@ -127,7 +127,9 @@ class _Reader:
         outcome.on_done(lambda: feed.push(outcome))
         while True:
             for event in (yield from self._take()):
-                if event is outcome or (event is OVERFLOW and outcome.done()):
+                if event is OVERFLOW and outcome.done():
+                    feed.push(outcome)  # it may have been dropped; it follows what has come since
+                if event is outcome:
                     event = self._finished(outcome.get())
                 if isinstance(event, Finished) and event.execution_id == execution_id:
                     if error := event.result.error:

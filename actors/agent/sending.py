@@ -58,6 +58,8 @@ async def send(
     try:
         reply = await model.complete(ModelRequest(body, setup, on_delta, shell.http, messages))
         reply = replace(reply, parts=tuple([_storable(part) for part in reply.parts]))
+    except errors.StoreError:  # `messages` may have to read
+        raise
     except BaseException as error:
         effect.raise_if_interrupted(error)
         return Answered(manifest.call_id, failure_of(error, f"model {model.name}", ModelError))
