@@ -11,6 +11,7 @@ from repertory.codecs.context import Manifest
 from repertory.codecs.envelope import any_record
 from repertory.codecs.errors import Failure, InputError, RepertoryError
 from repertory.codecs.messages import File, Message, Setup, Text, Usage
+from repertory.codecs.record import Value
 from repertory.events import Event, Finished
 from repertory.queries.views import JournalEntry, ModelCall, TranscriptMessage
 from repertory.ref import ActorStatus
@@ -32,8 +33,8 @@ def check_token(token: str) -> str:
 # Arguments. A caller can say no more than these hold, so it can reach no internal field.
 
 
-class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """None."""
+class Arguments(Value, forbid_unknown_fields=True):
+    """No arguments."""
 
 
 class Ask(Arguments):
@@ -75,10 +76,13 @@ class Reject(Arguments):
 
 
 class Resolve(Arguments):
+    """To run a call yet again, give its pending `round`."""
+
     call_id: str
     outcome: Literal["succeeded", "failed", "not_performed"]
     result: Any = None
     by: str = ""
+    round: int | None = None
 
 
 class Execution(Arguments):
@@ -322,7 +326,7 @@ class Request(msgspec.Struct, frozen=True):
 
 
 def typed_journal(entries: list[JournalEntry]) -> list[JournalEntry]:
-    facts = msgspec.convert([entry.fact for entry in entries], list[any_record()])  # type: ignore[misc,valid-type]
+    facts = msgspec.convert([entry.fact for entry in entries], list[any_record()])  # type: ignore[misc]
     return [JournalEntry(entry.position, entry.at, fact) for entry, fact in zip(entries, facts, strict=True)]
 
 

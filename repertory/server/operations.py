@@ -13,7 +13,7 @@ from repertory import api
 from repertory.codecs.addresses import check_address
 from repertory.codecs.errors import InputError
 from repertory.codecs.messages import File, Usage
-from repertory.codecs.workflow import Graph
+from repertory.codecs.workflow import Graph, Visit
 from repertory.host import Host
 from repertory.queries import views
 from repertory.ref import Ref
@@ -188,7 +188,9 @@ _OF_AN_ADDRESS = (
         "resolve",
         "Say what became of a call whose outcome is unknown",
         api.Resolve,
-        lambda caller, it: caller.ref.resolve(it.call_id, it.outcome, it.result, by=caller.by(it.by)),
+        lambda caller, it: caller.ref.resolve(
+            it.call_id, it.outcome, it.result, by=caller.by(it.by), round=it.round
+        ),
     ),
     _following(
         "retry",
@@ -241,6 +243,7 @@ _OF_AN_ADDRESS = (
     _reading("children", "What was asked of children", api.Children, list[views.ChildInfo]),
     _reading("manifests", "The model calls, without their bodies", api.Latest, list[views.ModelCallInfo]),
     _reading("model_call", "What one model call sent and left out", api.Position, views.ModelCallDetail),
+    _reading("history", "The states that a workflow has entered", api.Page, list[Visit]),
     _reading("graph", "A workflow's states and transitions", api.Arguments, Graph),
     _reading("usage", "Tokens and calls in all", api.Arguments, Usage),
 )

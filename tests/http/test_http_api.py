@@ -203,7 +203,7 @@ def test_every_operation_answers_as_the_openapi_document_says(curl, shop):
     ):
         use(operation)
     use("stream", "order/documented", message={"item": "lamp"})
-    use("graph", "order/documented")
+    assert use("graph", "order/documented") and use("history", "order/documented")
     use("signal", "order/documented", event="pay", payload=1)
     [answer] = curl.batch([{"operation": "status", "address": "order/documented"}])
     check(answer, {"$ref": "#/components/schemas/Answer"})

@@ -112,6 +112,8 @@ def test_reject_a_childs_call(ref, host):
 def test_resolve(ref):
     result = ref.ask("ship").get(WAIT)
     assert result.status == "resolution_required"
+    with pytest.raises(errors.RefusedError):
+        ref.resolve(result.pending[0].call_id, "failed", round=2).get(WAIT)
     assert ref.resolve(result.pending[0].call_id, "succeeded", result="sent").get(WAIT).output == "done: sent"
 
 
@@ -157,6 +159,7 @@ def test_workflow(host, shop, name):
     waiting = ref.ask(Order("lamp")).get(WAIT)
     assert (waiting.status, waiting.state, waiting.fields["item"]) == ("waiting", "unpaid", "lamp")
     assert ref.signal("pay", 7, key="k", wait=waiting.wait).get(WAIT).output == Order("lamp", 7)
+    assert ref.history(limit=1).get(WAIT)[0].state == "unpaid"
     assert any(isinstance(event, events.StateEntered) for event in ref.stream({"item": "desk"}))
 
 

@@ -10,7 +10,9 @@ const STATUSES = ["running", "suspended", "resolution_required", "waiting", "ret
 async function search(text, status, after) {
   const names = text && !text.includes("/") ? Object.keys((await get("info")).definitions) : [];
   const prefixes = [text, ...names.filter((name) => !name.startsWith(text)).map((name) => `${name}/${text}`)];
-  const pages = await Promise.all(prefixes.map((prefix) => get("actors", null, { prefix, status, after, limit: PAGE + 1 })));
+  const pages = await Promise.all(
+    prefixes.map((prefix) => get("actors", null, { prefix, status, after, limit: PAGE + 1 })),
+  );
   return pages.flat().sort((a, b) => (a.address < b.address ? -1 : 1));
 }
 
@@ -21,7 +23,12 @@ function row(actor) {
     address(actor.address),
     h("span.muted", actor.kind),
     h("span", pill(actor.status)),
-    h("span.muted.clip", actor.reason || (actor.pending && "a call waits for a person") || (actor.due && ["wakes ", when(actor.due)])),
+    h(
+      "span.muted.clip",
+      actor.reason ||
+        (actor.pending && "a call waits for a person") ||
+        (actor.due && ["wakes ", when(actor.due)]),
+    ),
     h("span.muted.end", when(actor.updated)),
   );
 }
@@ -35,9 +42,17 @@ export async function actorsPage({ text = "", status, after }, signal) {
     ),
   );
   const drawList = region(list, (actors) => [
-    h(".row.actor.head", ["Address", "Kind", "Status", "Why"].map((name) => h("span", name)), h("span.end", "Last active")),
+    h(
+      ".row.actor.head",
+      ["Address", "Kind", "Status", "Why"].map((name) => h("span", name)),
+      h("span.end", "Last active"),
+    ),
     actors.slice(0, PAGE).map(row),
-    !actors.length && empty("No actors here", text || status ? "Nothing matches this search." : "An address appears with its first message."),
+    !actors.length &&
+      empty(
+        "No actors here",
+        text || status ? "Nothing matches this search." : "An address appears with its first message.",
+      ),
     actors.length > PAGE && h("a.more", { href: here({ after: actors[PAGE - 1].address }) }, "Next page"),
   ]);
   const oninput = (event) => {
@@ -50,6 +65,12 @@ export async function actorsPage({ text = "", status, after }, signal) {
     drawList(await search(text, status, after), text);
   });
   const placeholder = "Search by the start of an address or id";
-  const input = h("input.search", { type: "search", value: text, placeholder, "aria-label": placeholder, oninput });
+  const input = h("input.search", {
+    type: "search",
+    value: text,
+    placeholder,
+    "aria-label": placeholder,
+    oninput,
+  });
   return h("section", h("h1", "Actors"), h(".toolbar", input, chips), list);
 }

@@ -55,7 +55,11 @@ export async function live(signal, load) {
   (async () => {
     while (!signal.aborted) {
       const due = new Promise((resolve) => setTimeout((wake = resolve), 2000));
-      if (!document.hidden) await load().then(() => connected(true), (error) => connected(!!error.code));
+      if (!document.hidden)
+        await load().then(
+          () => connected(true),
+          (error) => connected(!!error.code),
+        );
       await due;
     }
   })();
@@ -69,7 +73,7 @@ export async function follow(address, signal, onEvent) {
     try {
       const response = await request("events", address, { signal });
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      for (let chunk, rest = ""; !(chunk = await reader.read()).done; ) {
+      for (let chunk, rest = ""; !(chunk = await reader.read()).done;) {
         const lines = (rest + chunk.value).split("\n");
         rest = lines.pop();
         for (const line of lines) if (line.startsWith("data: ")) onEvent(JSON.parse(line.slice(6)));

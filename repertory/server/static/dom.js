@@ -64,7 +64,12 @@ export function address(text) {
 
 export function duration(seconds) {
   if (seconds < 1) return `${Math.max(1, Math.round(seconds * 1000))} ms`;
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]].find(([size]) => seconds >= size);
+  const [size, unit] = [
+    [86400, "d"],
+    [3600, "h"],
+    [60, "min"],
+    [1, "s"],
+  ].find(([size]) => seconds >= size);
   return `${(seconds / size).toFixed(unit === "s" ? 1 : 0)} ${unit}`;
 }
 
@@ -91,11 +96,17 @@ export function data(value) {
 }
 
 export const stats = (figures) =>
-  h("dl.stats", Object.entries(figures).map(([name, value]) => value != null && h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.stats",
+    Object.entries(figures).map(([name, value]) => value != null && h("div", h("dt", name), h("dd", value))),
+  );
 
 /** A bar of `[kind, tokens]` parts, out of `whole`. */
 export function bar(parts, whole) {
   const sum = parts.reduce((total, [, tokens]) => total + tokens, 0);
   const share = (tokens) => `${(100 * tokens) / Math.max(whole ?? 0, sum, 1)}%`;
-  return h(".bar", parts.map(([kind, tokens]) => tokens > 0 && h("i", { "data-part": kind, "--share": share(tokens) })));
+  return h(
+    ".bar",
+    parts.map(([kind, tokens]) => tokens > 0 && h("i", { "data-part": kind, "--share": share(tokens) })),
+  );
 }

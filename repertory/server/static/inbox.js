@@ -28,16 +28,29 @@ function makeAnswers(root, call) {
     return h(selector, { onclick }, label);
   };
   const resolve = (selector, label, outcome) =>
-    button(selector, label, "resolve", () => ({ outcome, result: note.value ? parseOrText(note.value) : null }));
+    button(selector, label, "resolve", () => ({
+      outcome,
+      round: call.round ?? 1,
+      result: note.value ? parseOrText(note.value) : null,
+    }));
   const buttons = approval
-    ? [button("button", "Reject", "reject", () => ({ reason: note.value })), button("button.primary", "Approve", "approve", () => ({}))]
-    : [resolve("button", "It succeeded", "succeeded"), resolve("button", "It failed", "failed"), resolve("button", "It never ran: run it", "not_performed")];
+    ? [
+        button("button", "Reject", "reject", () => ({ reason: note.value })),
+        button("button.primary", "Approve", "approve", () => ({})),
+      ]
+    : [
+        resolve("button", "It succeeded", "succeeded"),
+        resolve("button", "It failed", "failed"),
+        resolve("button", "It never ran: run it", "not_performed"),
+      ];
   const group = h("fieldset.answers", note, buttons);
   return group;
 }
 
 export const needs = (call) =>
-  call.needs === "approval" ? pill("suspended", "needs approval") : pill("resolution_required", "outcome unknown");
+  call.needs === "approval"
+    ? pill("suspended", "needs approval")
+    : pill("resolution_required", "outcome unknown");
 
 function card({ address: root, execution_id: execution, since, call }) {
   return h(
@@ -61,7 +74,8 @@ export async function inboxPage({ after }, signal) {
   const list = h(".stack");
   const draw = region(list, (waiting) => [
     waiting.map(card),
-    !waiting.length && h(".card", empty("Nothing waits for you", "Approvals and unknown outcomes appear here.")),
+    !waiting.length &&
+      h(".card", empty("Nothing waits for you", "Approvals and unknown outcomes appear here.")),
     new Set(waiting.map((each) => each.address)).size === PAGE &&
       h("a.more", { href: link("inbox", { after: waiting.at(-1).address }) }, "Next page"),
   ]);

@@ -27,7 +27,9 @@ async function route() {
   const page = await open(PAGES[name], parameters, signal).catch((error) =>
     error.code === "unauthorized" ? signIn() : h(".card", empty("This page cannot be shown", error.message)),
   );
-  if (!signal.aborted) document.querySelector("main").replaceChildren(page);
+  if (signal.aborted) return;
+  document.querySelector("main").replaceChildren(page);
+  scrollTo(0, 0);
 }
 
 async function open(page, parameters, signal) {
@@ -44,7 +46,13 @@ async function open(page, parameters, signal) {
 
 function signIn() {
   const refused = sessionStorage.getItem("token");
-  const input = h("input", { type: "password", autocomplete: "off", placeholder: "Token", "aria-label": "Token", required: "" });
+  const input = h("input", {
+    type: "password",
+    autocomplete: "off",
+    placeholder: "Token",
+    "aria-label": "Token",
+    required: "",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     sessionStorage.setItem("token", input.value.trim());
@@ -54,7 +62,12 @@ function signIn() {
     "form.card.sign-in",
     { onsubmit },
     h("h1", "Sign in"),
-    h("p", refused ? "The server refused that token." : "Paste the token that the server was given, or printed when it started."),
+    h(
+      "p",
+      refused
+        ? "The server refused that token."
+        : "Paste the token that the server was given, or printed when it started.",
+    ),
     input,
     h("button.primary", "Open the inspector"),
   );
