@@ -2,25 +2,28 @@
 
 A purge begins with a fact, so it goes on after a crash:
 
-    root          halt, then wait until no mail to a child is in flight
+    root          halt, then wait until none of its mail is in flight
     descendants   the same, until a pass over the index finds none that is new
     descendants   erased: nobody is left to send what would bring one back
     root          erased, and the index with it
 """
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from repertory.codecs import layout
-from repertory.codecs.addresses import CHILD
-from repertory.codecs.errors import CancelledError, Failure, RefusedError, RepertoryError
+from repertory.codecs.commands import Cancel
+from repertory.codecs.errors import CancelledError, Failure, NotFoundError, RefusedError, RepertoryError
 from repertory.codecs.lifecycle import Close, Closed, Purge, Purging, Release, Released
 from repertory.runtime.effects import Effect
 from repertory.runtime.future import Future
 from repertory.runtime.mailbox import Letter
+from repertory.runtime.outbox import HOST
+from repertory.runtime.shell import Shell
 from repertory.runtime.step import Step
 
 # Each names an effect, and the topic on which callers wait for it.
@@ -31,7 +34,7 @@ _RETRY_SECONDS = 5.0
 
 
 class Halt(msgspec.Struct):
-    """From a root that is being purged. Answered when the descendant can start no child."""
+    """From a root that is being purged. Answered when none of the descendant's mail is in flight."""
 
 
 class Erase(msgspec.Struct):
@@ -85,12 +88,30 @@ def _released(step: Step[Any], swept: Swept) -> None:
 
 
 async def _release_descendants(effect: Effect) -> None:
-    reader, found = effect.actor.shell.reader, await _descendants(effect)
+    shell, found = effect.actor.shell, await _descendants(effect)
 
-    def held() -> list[str]:
-        return [address for address in found if (header := reader.header(address)) and header.held]
+    def read_held() -> list[str]:
+        return [address for address in found if (header := shell.reader.header(address)) and header.held]
 
-    await _send_all(effect, await effect.actor.shell.world.in_thread("read", held), Release())
+    held = await shell.world.in_thread("read", read_held)
+    # What was cancelled while it was held must end before it is released, or it would run meanwhile.
+    senders = [effect.actor.address, *held]
+    while senders:
+        owed = await shell.world.in_thread("read", partial(_cancels_owed, shell, senders))
+        for child, cancel in owed:
+            with suppress(NotFoundError):  # its message is still in the same outbox
+                await _send_all(effect, [child], cancel)
+        senders = [child for child, _ in owed]
+    await _send_all(effect, held, Release())
+
+
+def _cancels_owed(shell: Shell, senders: list[str]) -> list[tuple[str, Cancel]]:
+    owed = []
+    for sender in senders:
+        if header := shell.reader.header(sender):
+            outbox = shell.reader.fold(sender, type(shell.behaviour_of(sender, header.kind)))[0].outbox
+            owed += [(to, mail) for to, mails in outbox.items() for mail in mails if type(mail) is Cancel]
+    return owed
 
 
 # Purging
@@ -113,7 +134,7 @@ def _halt(step: Step[Any], message: Halt) -> None:
         return step.reply()
     step.emit(Purging())
     for key in step.effects:
-        if not _reaches_child(key):
+        if not _is_mail(key):
             step.cancel(key)
     for topic in list(step.waiters):
         step.settle(topic, CancelledError(f"{step.address} was purged"))
@@ -138,7 +159,7 @@ def while_purging(step: Step[Any], message: Any) -> None:
 def purge_on(step: Step[Any]) -> None:
     """`advance`, for an actor that is being purged."""
     step.status, step.labels, step.unfinished, step.held = "purging", ("purging",), not step.state.root, ""
-    if step.actor.dormant or _PURGE in step.effects or any(map(_reaches_child, step.effects)):
+    if step.actor.dormant or _PURGE in step.effects or any(map(_is_mail, step.effects)):
         return
     if step.state.root:
         step.settle(_PURGE, True)
@@ -146,8 +167,9 @@ def purge_on(step: Step[Any]) -> None:
         step.run(_PURGE, partial(_sweep, _PURGE, _erase_descendants), lingers=True)
 
 
-def _reaches_child(effect_key: str) -> bool:
-    return effect_key.startswith(f"send {CHILD}")
+def _is_mail(effect_key: str) -> bool:
+    """Not a notice, since `on_result` may be what waits for the purge."""
+    return effect_key.startswith("send ") and effect_key != f"send {HOST}"
 
 
 async def _erase_descendants(effect: Effect) -> None:

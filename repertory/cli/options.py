@@ -1,6 +1,5 @@
 """Arguments that several commands share, and the opening of what they name."""
 
-import getpass
 import os
 import pkgutil
 import re
@@ -47,7 +46,7 @@ store = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 token = click.option("--token", envvar="REPERTORY_TOKEN", show_envvar=True, help="The server's token.")
 yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-by = click.option("--by", default=getpass.getuser, help="Who decided. The default is your user name.")
+by = click.option("--by", envvar="USER", default="", show_envvar=True, help="Who decided.")
 timeout = click.option("--timeout", type=duration, help="Stop waiting after this long. The work goes on.")
 
 

@@ -32,6 +32,7 @@ class Waiting(msgspec.Struct, frozen=True):
     address: str
     execution_id: str
     since: float
+    """The last activity at the address."""
     call: Pending
 
 

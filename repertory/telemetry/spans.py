@@ -17,6 +17,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from repertory.actors.agent.sending import Answered
+from repertory.actors.agent.shelves import Shelves
 from repertory.actors.agent.state import AgentState
 from repertory.actors.agent.tools import redacted
 from repertory.actors.calls import Finished
@@ -123,7 +124,7 @@ class Spans:
         if call is not None and call.phase == "started" and verb in ("", "reconcile"):
             return partial(self._call, self._under(actor), replace(call), _hidden(state), bool(verb), work)
         if verb == "model" and isinstance(state, AgentState) and state.turn.asking and state.manifest:
-            return partial(self._chat, self._under(actor), state.manifest, actor.memo.shelves, work)
+            return partial(self._chat, self._under(actor), state.manifest, work)
         return work
 
     def _under(self, actor: Actor) -> Context:
@@ -165,9 +166,7 @@ class Spans:
                     span.set_attribute("gen_ai.tool.call.result", content.as_json(result.value))
             return finished
 
-    async def _chat(
-        self, parent: Context, manifest: Manifest, shelves: Any, work: Work, effect: Effect
-    ) -> Any:
+    async def _chat(self, parent: Context, manifest: Manifest, work: Work, effect: Effect) -> Any:
         model, wire, provider = manifest.model.rsplit(" ", 2)
         labels = {
             "gen_ai.operation.name": "chat",
@@ -187,17 +186,17 @@ class Spans:
                 span.set_attributes(_reply_attributes(reply))
                 self._meters.model_call(labels, took, reply.usage)
                 if self._with_content and span.is_recording():
-                    span.set_attributes(await _chat_content(effect.actor, manifest, shelves, reply))
+                    span.set_attributes(await _chat_content(effect.actor, manifest, reply))
             return answered
 
 
-async def _chat_content(actor: Actor, manifest: Manifest, shelves: Any, reply: Reply) -> dict[str, str]:
+async def _chat_content(actor: Actor, manifest: Manifest, reply: Reply) -> dict[str, str]:
     reader, tools = actor.shell.reader, actor.behaviour.calls.tools  # type: ignore[attr-defined]
     hidden = {name: tool.redact for name, tool in tools.items() if tool.redact}
 
     def read() -> dict[str, str]:
         setup: Setup = reader.open(reader.blob(manifest.setup), "a setup")
-        items = shelves.view(reader, manifest.added).items(manifest.spans)
+        items = Shelves(actor.address, reader, added=manifest.added).items(manifest.spans)
         answer = hide(Message("assistant", reply.parts), hidden)
         return {
             "gen_ai.system_instructions": content.instructions(setup.instructions),

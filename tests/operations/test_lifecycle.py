@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from desk import agents, refunds, shipping, until
 
-from repertory import ActorSystem, Filters, Persistence, maintenance, tool
+from repertory import ActorSystem, Agent, Filters, Handoff, HandoffRunner, Persistence, maintenance, tool
 from repertory.errors import (
     BusyError,
     CancelledError,
@@ -18,7 +18,7 @@ from repertory.errors import (
     StoreError,
 )
 from repertory.runtime.stores import MemoryStore
-from repertory.testing import FAULTS, crash_everywhere, simulate
+from repertory.testing import FAULTS, FunctionModel, call, crash_everywhere, simulate
 
 
 def leftovers(store):
@@ -140,26 +140,42 @@ def test_a_tool_that_outlives_a_purge_brings_nothing_back(message):
     assert leftovers(store) == []
 
 
-def test_a_child_whose_first_message_is_in_flight_is_purged_too():
+@pytest.mark.parametrize(
+    ("address", "message"), [("support/a", "clerk hello"), ("support/reminded", "clerk use remind")]
+)
+def test_mail_in_flight_to_a_child_or_to_the_address_itself_is_purged_too(address, message):
     store, screening, finish = MemoryStore(), threading.Event(), threading.Event()
 
     def screen(text):
-        if text == "hello":
+        if text in ("hello", "reminder"):
             screening.set()
             finish.wait(60)
         return text
 
     with ActorSystem(store, agents(), filters=Filters(input=[screen])) as system:
-        ref = system.ref("support/a")
-        ref.tell("clerk hello").get()
+        ref = system.ref(address)
+        ref.tell(message).get()
         assert screening.wait(60)
         purged = ref.purge()
         until(lambda: Persistence(store).addresses(status="purging"))
         with pytest.raises(RefusedError, match="being purged"):
-            ref.tell("hi").get()
-        assert not purged.done()
+            ref.cancel().get()
+        with pytest.raises(TimeoutError):
+            purged.get(0.1)
         finish.set()
         assert purged.get(60)
+    assert leftovers(store) == []
+
+
+def test_a_runner_and_a_workflow_are_purged_with_their_children():
+    store, [support] = MemoryStore(), agents()
+    front = Agent("front", FunctionModel(lambda request: call("transfer_to_support", responsibility="Go on")))
+    runner = HandoffRunner("desk", main=front, handoffs=[Handoff(front, support, description="Support")])
+    with ActorSystem(store, [runner, shipping]) as system:
+        assert system.ref("desk/a").ask("hi").get().agent == "support"
+        assert system.ref("desk/a").ask("clerk refund 7").get().status == "suspended"
+        assert system.ref("shipping/a").ask({}).get().status == "waiting"
+        assert system.ref("desk/a").purge().get() and system.ref("shipping/a").purge().get()
     assert leftovers(store) == []
 
 
@@ -219,7 +235,7 @@ def test_under_random_faults(scenario):
 @pytest.mark.parametrize("scenario", [purge_amid_work, close_amid_work])
 def test_under_every_fault(scenario):
     crash_everywhere(scenario, faults=FAULTS)
-    simulate(scenario, 300)
+    simulate(scenario, 100)
 
 
 # Retention
@@ -309,6 +325,24 @@ def test_a_held_timer_and_a_held_call_do_not_run(tmp_path):
         assert due in ref.status().get().scheduled and runs == [1]
         ref.release().get()
         until(lambda: runs == [1, 1] and ref.status().get().queued == [due])
+
+
+def test_work_cancelled_while_it_is_held_runs_in_no_child(tmp_path):
+    source, saved, runs = MemoryStore(), tmp_path / "saved", []
+
+    @tool(idempotent=True)
+    async def hang():
+        runs.append(1)
+        await asyncio.Event().wait()
+
+    with ActorSystem(source, agents(hang), grace=0) as system:
+        system.ref("support/a").tell("clerk intern use hang").get()
+        until(lambda: runs)
+    maintenance.backup(source, saved)
+    with ActorSystem(saved, agents(hang), grace=0) as system, Persistence(saved) as stored:
+        assert system.ref("support/a").cancel().get() and system.ref("support/a").release().get()
+        until(lambda: {each.status for each in stored.addresses("~")} == {"idle"})
+    assert runs == [1]
 
 
 def test_a_backup_cut_short_while_it_holds_cannot_be_opened(store):

@@ -16,6 +16,7 @@ from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from repertory import ActorSystem
 from repertory.errors import CallFailedError
 from repertory.telemetry import Telemetry
+from repertory.testing import simulate
 
 
 class Collector:
@@ -137,6 +138,16 @@ def test_metrics_and_a_span_that_closing_cuts_short(store, seen):
         "output",
     }
     assert seen.spans("invoke_agent")[0].attributes["repertory.status"] == "interrupted"
+
+
+def test_tracing_does_no_harm_under_faults():
+    async def traced(sim):
+        seen = Collector()
+        await sim.open(agents(), telemetry=seen.telemetry(content=True))
+        result = await sim.finish(await sim.ref("support/a").ask("clerk refund 7"))
+        assert result.status == "completed" and seen.spans("chat") and CARD not in seen.text()
+
+    simulate(traced, 20)
 
 
 def test_a_tool_that_blocks_the_loop_is_named(store, caplog):
