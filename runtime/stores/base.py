@@ -7,6 +7,7 @@ import msgspec
 
 from repertory.codecs.errors import ConflictError, CorruptError
 
+_RUN = 64
 ABSENT = 0
 
 COPYING = b"\xff\xffcopying"
@@ -85,6 +86,13 @@ class Store(Protocol):
 def refuse_unfinished_copy(store: Store) -> None:
     if store.get(COPYING):
         raise CorruptError(f"{store!r} is a copy that did not finish. Delete it and copy again.")
+
+
+def runs(head: int, items: list[bytes]) -> list[tuple[int, list[bytes]]]:
+    """An append in pieces, each with the head after it, so that reading a page never decodes much more."""
+    if len(items) <= _RUN:
+        return [(head + len(items), items)] if items else []
+    return [(head + min(at + _RUN, len(items)), items[at : at + _RUN]) for at in range(0, len(items), _RUN)]
 
 
 def conflict(

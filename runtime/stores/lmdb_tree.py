@@ -6,7 +6,7 @@
 | `c` digest                             | the number of its owners                   |
 | `o` owner digest                       | nothing: a reference                       |
 | `r` key                                | revision, value                            |
-| `s` stream, the head after this append | the items of one append, as a msgpack list |
+| `s` stream, the head after this run    | a run of appended items, as a msgpack list |
 
 LMDB has no checksums, so each payload follows two CRC-32s: of the key, and of the key and payload.
 """
@@ -19,7 +19,7 @@ import lmdb
 import msgspec
 
 from repertory.codecs.errors import ConflictError
-from repertory.runtime.stores.base import ABSENT, Batch, Row, conflict
+from repertory.runtime.stores.base import ABSENT, Batch, Row, conflict, runs
 
 _KINDS = BLOB, COUNT, REFERENCE, RECORD, STREAM = b"b", b"c", b"o", b"r", b"s"
 _DIGEST_SIZE = 32
@@ -165,10 +165,10 @@ class Change(View):
             self._erase(prefix)
         put = self._transaction.put
         for stream, head, items in batch.appends:
-            if items:
-                end = self._heads[stream] = (self._head(stream) if batch.erase else head) + len(items)
+            for end, run in runs(self._head(stream) if batch.erase else head, items):
+                self._heads[stream] = end
                 key = STREAM + stream + _pack_number(end)
-                put(key, _seal(key, _encode_items(items)))
+                put(key, _seal(key, _encode_items(run)))
                 self.wrote = True
         for name, value in batch.records.items():
             key = RECORD + name

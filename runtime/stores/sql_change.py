@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import Connection, Executable, literal_column, select, union_all
 
 from repertory.codecs.errors import ConflictError
-from repertory.runtime.stores.base import ABSENT, Batch, conflict
+from repertory.runtime.stores.base import ABSENT, Batch, conflict, runs
 from repertory.runtime.stores.sql_database import Database
 from repertory.runtime.stores.sql_tables import Rows, appends, blobs, heads, records, references, under
 
@@ -63,9 +63,9 @@ class Change:
         for prefix in batch.erase:
             self._erase(prefix)
         for stream, _, items in batch.appends:
-            if items:
-                self._heads[stream] = head(stream, 0) + len(items)
-                self._appends.append((stream, self._heads[stream], msgspec.msgpack.encode(items)))
+            for end, run in runs(head(stream, 0), items):
+                self._heads[stream] = end
+                self._appends.append((stream, end, msgspec.msgpack.encode(run)))
         if batch.records:
             revision = 1 + (int.from_bytes(os.urandom(8)) >> 2)  # hosts share no counter
             self._records.update(batch.records)
