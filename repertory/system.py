@@ -161,7 +161,7 @@ class ActorSystem:
         try:
             store = await world.in_thread("commit", lambda: open_store(self._where))
             shell = Shell(store, behaviour_of, self._limits, world, self._shards)
-            shell.on_notice = self._notify
+            shell.on_notice = None if self._on_result is None else self._notify
             self._pid, self._loop_thread = os.getpid(), threading.get_ident()
             await shell.claim(self._wait_for_owner, self._succeeds)
             self._persistence = await world.in_thread("commit", partial(Persistence, store))
@@ -246,9 +246,9 @@ class ActorSystem:
             raise ClosedError("the system's event loop has closed") from None
 
     async def _notify(self, effect: Effect, notice: Notice) -> None:
-        if self._on_result is not None:
-            result: Result[Any] = Result(notice.outcome, self.definitions, notice.key)
-            await run_callback(effect.actor.shell.world, self._on_result, result)
+        assert self._on_result is not None
+        result: Result[Any] = Result(notice.outcome, self.definitions, notice.key)
+        await run_callback(effect.actor.shell.world, self._on_result, result)
 
     def _model_swaps(
         self, models: Models | Mapping[str, Models] | None

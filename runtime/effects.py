@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context, copy_context
 from functools import partial
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from repertory.runtime.blocking import watched
@@ -139,4 +140,6 @@ async def run_callback(world: World, function: Callable[..., Any], *args: Any) -
 def is_async(function: Callable[..., Any]) -> bool:
     while isinstance(function, partial):
         function = function.func
+    if type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)

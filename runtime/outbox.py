@@ -36,6 +36,8 @@ def deliver(step: Step[Any]) -> None:
     """Start each delivery that is owed."""
     retries = step.actor.delivery_retries
     for to, mails in step.state.outbox.items():
+        if to == HOST and step.shell.on_notice is None:
+            continue  # it stays owed to the next system that listens
         key = f"send {to}"
         if key in step.effects or (to in retries and not step.past(retries[to][1])):
             continue
@@ -60,9 +62,9 @@ def on_receipt(step: Step[Any], receipt: Receipt) -> Mail | None:
 async def _deliver(to: str, mail: Mail, effect: Effect) -> Receipt:
     shell = effect.actor.shell
     if type(mail) is Notice:
+        assert shell.on_notice is not None
         try:
-            if shell.on_notice is not None:
-                await shell.on_notice(effect, mail)
+            await shell.on_notice(effect, mail)
         except BaseException as error:
             effect.raise_if_interrupted(error)
             log.exception("on_result failed for %s and will be called again", effect.actor.address)
