@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
 import msgspec
 
 from repertory.actors.definition import Definition, Output, Services
 from repertory.actors.workflow.fields import Fields, names_in
-from repertory.actors.workflow.functions import Action, ActionCall, ActionOptions, Inline, check_count
+from repertory.actors.workflow.functions import (
+    Action,
+    ActionCall,
+    ActionOptions,
+    Inline,
+    check_count,
+    guarded,
+)
 from repertory.actors.workflow.graph import AFTER, AUTOMATIC, FAILURE, ON, Asking, State, Transition, connect
 from repertory.codecs.addresses import check_id, check_name
 from repertory.codecs.commands import Submit
@@ -254,7 +261,9 @@ class Workflow(Definition[Output]):
         return WorkflowBehaviour(services, self)
 
     def submit(self, message: Any) -> Submit:
-        return Submit(self.fields.initial(message if self._input is None else self._input(message)))
+        if self._input is not None:
+            message = guarded(f"input of {self.name}", partial(self._input, message))
+        return Submit(self.fields.initial(message))
 
     def output(self, data: Any) -> Output:
         try:

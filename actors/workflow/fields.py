@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -21,8 +22,13 @@ class Fields:
     def __init__(self, kind: type, append: Collection[str], merge: Collection[str]) -> None:
         self.kind = kind
         self._encoded = _encoded_names(kind)
+        self._is_pydantic = hasattr(kind, "model_fields")
         self._renames = any(name != encoded for name, encoded in self._encoded.items())
         self._shape = Shape(kind, "a workflow's state")
+        if b'"writeOnly":true' in msgspec.json.encode(self._shape.schema):  # how Pydantic marks one
+            raise DefinitionError(
+                f"{kind.__name__} holds a secret, which would be stored as asterisks; use deps"
+            )
         self._append, self._merge = self.known(append), self.known(merge)
         if both := self._append & self._merge:
             raise DefinitionError(f"field {min(both)!r} cannot be in both append= and merge=")
@@ -47,7 +53,7 @@ class Fields:
             raise InputError(f"a workflow takes a dict of {self.kind.__name__}'s fields, not {message!r:.80}")
         if stray := [name for name in message if name not in self._encoded]:
             raise InputError(self._no_such_field(stray[0]))
-        fields: dict[str, Any] = plain(dict(message), "the message")
+        fields = self._plain(dict(message), "the message")
         self.load(fields)
         return fields
 
@@ -55,8 +61,7 @@ class Fields:
         """Values for the fields that are missing. Stored, a default such as a new id stays the same."""
         state = self.load(fields)
         missing = {name: getattr(state, name) for name in self._encoded if name not in fields}
-        defaults: dict[str, Any] = plain(missing, "a field's default") if missing else {}
-        return defaults
+        return self._plain(missing, "a field's default") if missing else {}
 
     def stored(self, updates: Any) -> dict[str, Any] | None:
         """What users' code returned, as JSON data."""
@@ -64,8 +69,7 @@ class Fields:
             return None
         if not isinstance(updates, dict):
             raise InputError(_NOT_UPDATES.format(type(updates).__name__))
-        data: dict[str, Any] = plain(updates, "it")
-        return data
+        return self._plain(updates, "it")
 
     def change(self, updates: Any) -> Change:
         if updates is None or updates == {}:
@@ -84,6 +88,20 @@ class Fields:
             else:
                 change.replaced[name] = value
         return change
+
+    def _plain(self, values: dict[str, Any], what: str) -> dict[str, Any]:
+        """Pydantic will read them, so it writes what it spells differently: bytes, paths, URLs."""
+        if self._is_pydantic:
+            from pydantic_core import to_jsonable_python
+
+            try:
+                values = to_jsonable_python(
+                    values, by_alias=True, round_trip=True, fallback=partial(plain, what=what)
+                )
+            except ValueError as error:
+                raise InputError(f"{what} is not JSON data: {error}") from None
+        data: dict[str, Any] = plain(values, what)
+        return data
 
     def _check_types(self, names: Collection[str], json_type: str, called: str) -> None:
         properties = self._shape.schema.get("properties", {})

@@ -22,7 +22,7 @@ class Round(msgspec.Struct):
     launched: int = 0
     unread: list[int] = []  # replies that `on_reply` has yet to see, oldest first
     first_failed: int | None = None
-    resumes: dict[int, str] = {}  # after a retry: the failed executions that go on
+    resumes: dict[int, str] = {}  # the executions of children that have not succeeded, for a retry
     joined: bool = False
 
 
@@ -47,11 +47,13 @@ class Run(msgspec.Struct):
     # The first action owed.
     failures: int = 0
     backoff: facts.BackedOff | None = None
-    parked: dict[str, CallState] = {}  # what it owed when it failed
+    # Once its execution has ended.
+    last: str | None = None
+    parked: dict[str, CallState] = {}
 
 
 class WorkflowState(ExecutionsState, kw_only=True):
-    opened: Run | None = None  # of the current execution, or of the failed one
+    opened: Run | None = None  # of the current execution, or of one that may go on
     graph: str = ""
 
     @property
@@ -73,20 +75,20 @@ def index_of(request: str) -> int:
 
 
 def _started(state: WorkflowState, fact: common.Started) -> None:
-    failed = state.failed
     shared.APPLIERS[common.Started](state, fact)
-    if failed is not None and failed.id == state.execution.submit.resumes:  # its parent was retried
-        _resume(state, fact)
+    if state.opened is not None and state.opened.last == state.execution.submit.resumes:
+        _resume(state, fact)  # its parent was retried
     else:
         state.opened = None
 
 
 def _ended(state: WorkflowState, fact: common.Ended) -> None:
+    """A child keeps its run however it ended: its parent may have failed before it heard, and ask again."""
     current = state.current
     shared.APPLIERS[common.Ended](state, fact)
     if current is not None and state.current is None and state.opened is not None:
-        state.opened.parked = current.calls
-        if state.failed is None:
+        state.opened.parked, state.opened.last = current.calls, current.id
+        if state.failed is None and not state.root:
             state.opened = None
 
 
@@ -99,15 +101,12 @@ def _resume(state: WorkflowState, fact: common.Retried | common.Started) -> None
     _rearm(state)
     if not run.target:
         run.failure = None
-    if run.round is not None and run.round.first_failed is not None:
-        round = run.round
-        round.resumes |= {
-            at: each.execution_id for at, each in enumerate(round.outcomes) if each and each.failure
-        }
-        round.outcomes = [each if each and each.failure is None else None for each in round.outcomes]
-        round.unread, round.first_failed = [at for at in round.unread if round.outcomes[at]], None
-    if run.round is not None:
-        run.round.launched = 0
+    if (round := run.round) is not None:
+        for index in round.unread:
+            if (outcome := round.outcomes[index]) is not None and outcome.failure is not None:
+                round.outcomes[index] = None
+        round.unread = [index for index in round.unread if round.outcomes[index] is not None]
+        round.launched, round.first_failed = 0, None
 
 
 def _rearm(state: WorkflowState) -> None:
@@ -202,7 +201,8 @@ def _asked(state: WorkflowState, fact: facts.Asked) -> None:
 
 
 def _child_asked(state: WorkflowState, fact: common.ChildAsked) -> None:
-    state.round.launched = index_of(fact.request) + 1
+    round, index = state.round, index_of(fact.request)
+    round.launched, round.resumes[index] = index + 1, fact.execution_id
 
 
 def _child_stood(state: WorkflowState, fact: common.ChildStood) -> None:
@@ -214,7 +214,9 @@ def _child_ended(state: WorkflowState, fact: common.ChildEnded) -> None:
     round.outcomes[index] = fact.outcome
     round.unread.append(index)
     state.run.forwarded.pop(fact.request, None)
-    if fact.outcome.failure is not None and (round.first_failed is None or index < round.first_failed):
+    if fact.outcome.failure is None:
+        del round.resumes[index]
+    elif round.first_failed is None or index < round.first_failed:
         round.first_failed = index
 
 

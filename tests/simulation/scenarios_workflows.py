@@ -213,7 +213,8 @@ async def scenario_a_parent_is_retried_or_cancelled(sim):
         return {"replies": 1 // (not broken or state.log != ["bad"])}
 
     inner = Workflow("inner", Trail).state("first", first).state("second", second, idempotent=True)
-    inner.transition("first", "second").transition("second", END)
+    inner.wait_state("pause").transition("pause", END, after=1).transition("first", "second")
+    inner.transition("second", "pause", guard=lambda state: state.log == ["slow"]).transition("second", END)
     flow = Workflow("flow", Trail).ask_state(
         "ask",
         lambda state: [Ask(inner, {"log": [text]}) for text in state.log],
@@ -221,17 +222,24 @@ async def scenario_a_parent_is_retried_or_cancelled(sim):
         join=lambda state, replies: {"replies": sum(reply.output.replies for reply in replies)},
         max_concurrency=2,
     )
+
+    async def ended(result):
+        while result.status != "completed":
+            await asyncio.sleep(0.5)
+            result = await ref.result(result.execution_id)
+        return result
+
     await sim.open([flow.transition("ask", END)])
-    ref, texts = sim.ref("flow/1"), sim.random.sample(["good", "bad", "good"], 3)
+    ref, texts = sim.ref("flow/1"), sim.random.sample(["good", "bad", "slow"], 3)
     execution_id = await ref.tell({"log": texts})
     if sim.random.random() < 0.3:
         await asyncio.sleep(sim.random.choice((0, 0.003, 0.01)))
         await ref.cancel(execution_id)
     try:
-        await sim.finish(await ref.result(execution_id))
+        await ended(await ref.result(execution_id))
     except errors.CallFailedError:
         broken.clear()
-        assert (await sim.finish(await ref.retry(execution_id))).output.replies == 3
+        assert (await ended(await ref.retry(execution_id))).output.replies == 3
         assert list(runs.values()) == [1, 1, 1]
     except errors.CancelledError:
         assert set(runs.values()) <= {1}

@@ -120,6 +120,39 @@ def test_retry_keeps_good_replies_and_failed_children_go_on_where_they_stopped(t
     assert sorted(done) == ["a", "b", "inner"]
 
 
+def test_retry_does_not_repeat_the_work_of_a_sibling_that_was_cancelled(tmp_path):
+    done, broken = [], [True]
+    fails = notes("fails").state("a", lambda: {"count": 1 // (not broken)}).transition("a", END)
+    waits = notes("waits").wait_state("b", lambda: done.append("notice")).transition("b", END, on="go")
+    flow = notes().ask_state("ask", lambda: [Ask(fails, {}), Ask(waits, {})], uses=[fails, waits])
+    with ActorSystem(tmp_path, [flow.transition("ask", END)]) as system:
+        ref = system.ref("flow/1")
+        with pytest.raises(errors.CallFailedError) as raised:
+            ref.ask({}).get(WAIT)
+        broken.clear()
+        assert ref.retry(raised.value.execution_id).get(WAIT).status == "waiting"
+        assert ref.signal("go").get(WAIT).status == "completed"
+    assert done == ["notice"]
+
+
+def test_retry_does_not_show_on_reply_a_kept_failure_twice(tmp_path):
+    broken, child = [True], agent("child", lambda messages: errors.AuthError("no"))
+    flow = asking(
+        child,
+        ["a"],
+        on_error="keep",
+        on_reply=lambda state, reply: {"log": [reply.error.code]},
+        join=lambda: {"count": 1 // (not broken)},
+    )
+    with ActorSystem(tmp_path, [flow]) as system:
+        with pytest.raises(errors.CallbackError) as raised:
+            system.ref("flow/1").ask({}).get(WAIT)
+        broken.clear()
+        assert system.ref("flow/1").retry(raised.value.execution_id).get(WAIT).output == Notes(
+            1, ["model_auth"]
+        )
+
+
 def test_a_member_keeps_its_history_for_one_run(tmp_path):
     worker = agent("worker", lambda messages: "".join(m.text for m in messages if m.role == "user"))
 

@@ -4,6 +4,7 @@ import threading
 import uuid
 from dataclasses import dataclass, field
 from datetime import date, timedelta
+from pathlib import Path
 
 import msgspec
 import pydantic
@@ -55,6 +56,18 @@ def test_fields_merge_by_replace_append_and_merge(tmp_path, kind):
     expected = kind(due_on=date(2030, 1, 2), items=[0, 1, 2], scores={"a": 3, "b": 2, "c": 4})
     assert run(tmp_path, flow, {"due_on": "2030-01-01", "items": [0]}) == expected
     assert run(tmp_path, flow, kind(due_on=date(2030, 1, 1), items=[0])) == expected
+
+
+def test_pydantic_values_come_back_as_they_were(tmp_path):
+    class Upload(pydantic.BaseModel):
+        path: Path = Path("a/b")
+        data: bytes = b""
+        text: str = ""
+
+    flow = (
+        Workflow("flow", Upload).state("a", lambda: {"data": b"abc", "text": "\0\ud800"}).transition("a", END)
+    )
+    assert run(tmp_path, flow) == Upload(data=b"abc", text="\0\ufffd")
 
 
 def test_an_appended_field_can_be_replaced(tmp_path):
@@ -337,6 +350,7 @@ async def slow_guard(state):
         (lambda: one_step(says("x"), retries=-1), "0 or more"),
         (lambda: one_step(None, retries=1), "no action"),
         (lambda: one_step(agent("helper", str)), "ask_state"),
+        (lambda: Workflow("flow", pydantic.create_model("Login", key=pydantic.SecretStr)), "holds a secret"),
         (lambda: Workflow("flow", dict), "dataclass, Struct or Pydantic"),
         (lambda: Workflow("flow", Notes, append=["logs"]), "no field 'logs'"),
         (lambda: Workflow("flow", Notes, append=["count"]), "not a list"),
