@@ -56,7 +56,10 @@ def copy(source: Where, target: Where, progress: Progress | None = None) -> Copi
 
 
 def verify(store: Where, prefix: str = "") -> Iterator[tuple[str, Replay | CorruptError]]:
-    """Replay each address, children too. Damage to one does not hide the others."""
+    """Replay each address, children too unless a prefix leaves them out.
+
+    Damage to one does not hide the others.
+    """
     with _opened(store, readonly=True) as opened:
         reader, stored = Reader(opened), Persistence(opened)
         for row in reader.rows(layout.header_key(prefix and check_id(prefix, "prefix"))):

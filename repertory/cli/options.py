@@ -12,6 +12,7 @@ import click
 import msgspec
 
 import repertory
+from repertory.cli.terminal import note
 from repertory.codecs.errors import DefinitionError, InputError, OwnershipError, RepertoryError, describe
 from repertory.system import ActorSystem
 
@@ -95,5 +96,8 @@ def opened(app: str, token: str | None) -> Iterator[Any]:
         raise OwnershipError(f"{error} To act through a running server, give its URL as APP.") from None
     try:
         yield host
+    except (KeyboardInterrupt, TimeoutError):
+        note("Closing. Running tools have their grace period.")
+        raise
     finally:
         host.close()
