@@ -264,6 +264,7 @@ async def _attempt(
     else:
         result = _returned(operation, call_id, value)
         sends = ctx._sends if result.failure is None else []
+    effect.see_through()
     result = await screen(result) if screen else result
     if in_doubt:
         return Finished(attempt, _unknown(ctx.address, call, operation, result.error or "it could not tell"))

@@ -87,6 +87,10 @@ class Effect:
         if self._interruptible and self._task is not None:
             self._task.cancel()
 
+    def see_through(self) -> None:
+        """It has a result that is worth recording, so `cancel` no longer interrupts it."""
+        self._interruptible = False
+
     def abandon(self) -> "asyncio.Task[None] | None":
         self.cancelled = True
         if self._task is not None:
