@@ -149,7 +149,7 @@ class Ledger:
                 self._reopen(book)
 
     def _reopen(self, book: Book) -> None:
-        """A failed action may run again, by its `retries=`, or by a `retry` of its execution or its parent."""
+        """A failed action may run again, by its `retries=` or by a `retry` here or at a parent."""
         for name, open_call in book.state.current.calls.items():
             call = self.calls.get(name)
             if call is not None and open_call.phase in ("new", "ready"):

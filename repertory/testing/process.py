@@ -164,15 +164,27 @@ class _World(World):
         pass
 
     def offload(self, lane: Lane, work: Callable[[], Any], done: Done) -> None:
+        process, chance = self._process, self.random
+        if lane == "commit":  # behind any write in flight
+            before, after = (
+                max(self._writer_free - self._loop.now, 0) + process.delay(None),
+                process.delay(None),
+            )
+        else:
+            delays = [
+                process.delay(process.point(("stall",), "in a {} on a thread", lane)),
+                process.delay(None),
+            ]
+            before, after = delays if chance.random() < 0.5 else reversed(delays)
+
         def run() -> None:
             try:
                 outcome = (work(), None)
             except BaseException as error:
                 outcome = (None, error)
-            self._loop.call_later(self._process.delay(None), done, *outcome)
+            self._loop.call_later(after, done, *outcome)
 
-        start = max(self._loop.now, self._writer_free) if lane == "commit" else self._loop.now
-        self._loop.call_at(start + self._process.delay(None), run)
+        self._loop.call_later(before, run)
 
     def commit(self, store: Store, batches: Sequence[Batch], done: Done) -> None:
         process = self._process

@@ -9,7 +9,7 @@ Fault = Literal[
     "crash",  # kill -9
     "restart",  # close with a short grace period, and open again
     "evict",
-    "stall",  # a commit, an effect or a delivery takes seconds
+    "stall",  # a commit, a read, an effect or a delivery takes seconds
     "read_fails",
     "commit_fails",
     "commit_in_doubt",  # it lands, and reports failure

@@ -203,6 +203,8 @@ def company(version, without):
 
 
 class Office:
+    ever_partial = False
+
     def __init__(self, sim):
         self.sim, self.random, sim.office = sim, sim.random, self
         self.done, self.approved, self.wiring = set(), set(), []
@@ -257,6 +259,7 @@ class Office:
 
     async def deploy(self, version="1", resume=True, without=None, tight=False):
         limits = Limits(max_pending=3, max_backlog=6, max_idle=0, max_threads=1) if tight else None
+        self.ever_partial |= without == "the rest"
         self.whole = resume and without is None
         await self.sim.open(
             [company(version, without)],
@@ -271,10 +274,16 @@ class Office:
 
     def start(self, work, address=None, also=()):
         async def watch():
-            with contextlib.suppress(*EXPECTED, *also):
+            try:
                 answer = await work
-                if address is not None:
-                    self.executions.append((address, getattr(answer, "execution_id", answer)))
+            except (*EXPECTED, *also):
+                return
+            except errors.KeyConflictError:
+                # A key sent again is compared as filters left it, and they go with their definition.
+                assert self.ever_partial
+                return
+            if address is not None:
+                self.executions.append((address, getattr(answer, "execution_id", answer)))
 
         self.tasks.append(asyncio.ensure_future(watch()))
 
@@ -331,7 +340,7 @@ class Office:
     async def resolve(self, ref, pending):
         """The simulation's operator races with this."""
         if pending.call_id in self.done:
-            await ref.resolve(pending.call_id, "succeeded", "by hand", round=pending.round)
+            await ref.resolve(pending.call_id, "succeeded", None, round=pending.round)
         else:
             await ref.resolve(pending.call_id, "failed", "given up")
 

@@ -10,7 +10,6 @@ from scenarios_agents import (
     scenario_a_few_operations,
     scenario_a_gated_refund,
     scenario_a_tool_sends_mail,
-    scenario_messages_keep_their_order,
 )
 
 from repertory import Agent, tool
@@ -18,6 +17,7 @@ from repertory.actors import calls, executions
 from repertory.actors.agent import tool_calls
 from repertory.codecs.facts import CallEnded
 from repertory.runtime import step as step_module
+from repertory.runtime.actor import Actor
 from repertory.runtime.effects import Effect, Pool
 from repertory.runtime.step import Step
 from repertory.testing import ScriptedModel, Violation, call, crash_everywhere, ledger, simulate
@@ -42,8 +42,14 @@ def test_an_effect_before_its_commit(monkeypatch):
 
 
 def test_no_dropping_of_repeats(monkeypatch):
-    monkeypatch.setattr(Step, "recall", lambda step, name: None)
-    assert caught_by(simulate, scenario_messages_keep_their_order, 500) == ledger.TWICE
+    receive = Actor.on_receive
+
+    def take_as_new(actor, letter):
+        letter.fresh = True
+        receive(actor, letter)
+
+    monkeypatch.setattr(Actor, "on_receive", take_as_new)
+    assert caught_by(crash_everywhere, scenario_a_gated_refund) == ledger.TWICE
 
 
 def test_an_acknowledgement_before_the_commit(monkeypatch):

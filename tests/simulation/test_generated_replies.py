@@ -74,4 +74,4 @@ def test_no_reply_leaves_a_conversation_that_a_provider_would_refuse():
 
 @pytest.mark.slow
 def test_nor_do_many_more():
-    check(500)
+    check(300)

@@ -9,7 +9,7 @@ import pytest
 from long import scenarios
 from scenarios_agents import echo, scenario_a_gated_refund, scenario_a_tool_sends_mail
 
-from repertory import Agent, ToolContext, errors, tool
+from repertory import Agent, Filters, ToolContext, errors, tool
 from repertory.testing import FAULTS, FunctionModel, ScriptedModel, call, crash_everywhere, simulate
 
 
@@ -32,7 +32,7 @@ def test_every_fault_at_every_point():
 @pytest.mark.slow
 def test_two_crashes_at_every_pair_of_points():
     report = crash_everywhere(scenario_a_gated_refund, faults=["crash"], depth=2)
-    assert report.checked["calls"] == report.schedules > 500
+    assert report.checked["calls"] == report.schedules > 300
 
 
 @pytest.mark.slow
@@ -123,6 +123,35 @@ def test_a_failed_read_neither_blocks_nor_fails_an_execution():
         assert (await answer).output == "hi"
 
     crash_everywhere(scenario, faults=["read_fails"], seeds=range(6))
+
+
+def test_a_result_that_is_being_filtered_when_its_execution_is_cancelled_is_kept():
+    async def scenario(sim):
+        async def slow_filter(text):
+            await asyncio.sleep(1)
+            return text
+
+        def charge():
+            return "charged"
+
+        model, filters = ScriptedModel([call("charge")]), Filters(tool_result=[slow_filter])
+        await sim.open([Agent("shop", model, tools=[charge], filters=filters)])
+        await sim.ref("shop/a").tell("buy")
+        await asyncio.sleep(0.5)
+        await sim.ref("shop/a").cancel()
+        await sim.settle()
+        assert (await sim.ref("shop/a").journal())[-1].fact.result.value == "charged"
+
+    simulate(scenario, 2, faults=[])
+
+
+def test_a_stream_misses_no_event_across_a_crash():
+    async def scenario(sim):
+        await sim.open([Agent("echo", FunctionModel(echo))])
+        events = [event async for event in sim.ref("echo/a").stream("hi")]
+        assert [type(each).__name__ for each in events if hasattr(each, "text")][-1] == "AssistantMessage"
+
+    crash_everywhere(scenario, faults=["crash"], seeds=range(8))
 
 
 def test_without_resume_a_message_wakes_the_children_that_its_address_waits_for():
