@@ -111,7 +111,7 @@ def timer_of(key: bytes) -> tuple[float, str]:
 
 def index_keys(address: str, shard: int, header: Header) -> list[bytes]:
     name = address.encode()
-    keys = [label_prefix(label) + name for label in header.labels]
+    keys = [label_prefix(label) + name for label in header.labels] if header.labels else []
     if header.unfinished:
         keys.append(unfinished_prefix(shard) + name)
     if header.due is not None:

@@ -27,32 +27,35 @@ def digest(data: bytes) -> str:
 
 def plain(value: Any, what: str) -> Any:
     """`value` as JSON data within the limits, or an `InputError` that names `what`."""
-
-    def walk(item: Any, depth: int) -> Any:
-        if isinstance(item, str):
-            return clean_text(item)
-        if isinstance(item, float) and not math.isfinite(item):
-            raise InputError(f"{what} holds {item}, which JSON cannot carry")
-        if isinstance(item, int) and not -(2**63) <= item < 2**64:
-            raise LimitError(f"{what} holds an integer of more than 64 bits; pass it as a string")
-        if not isinstance(item, dict | list | tuple):
-            return item
-        if depth >= MAX_DEPTH:
-            raise LimitError(f"{what} is nested more than {MAX_DEPTH} levels deep")
-        if isinstance(item, dict):
-            return {walk(key, depth): walk(entry, depth + 1) for key, entry in item.items()}
-        return [walk(entry, depth + 1) for entry in item]
-
+    if value is None or (type(value) is str and len(value) < MAX_BYTES // 6 and value.isascii()):
+        return value  # even if every character were escaped, it would fit
     try:
-        data = walk(value if type(value) is str else msgspec.to_builtins(value, enc_hook=_lower), 0)
-        encoded = msgspec.json.encode(data)
+        lowered = value if type(value) is str else msgspec.to_builtins(value, enc_hook=_lower)
+        encoded = msgspec.json.encode(_checked(lowered, what, 0))
     except RecursionError:
         raise LimitError(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
     except TypeError as error:
         raise InputError(f"{what} is not JSON data: {error}") from None
     if len(encoded) > MAX_BYTES + 2:  # a text's two quotes are not its own
         raise LimitError(f"{what} is {len(encoded):,} bytes as JSON; the limit is {MAX_BYTES:,}")
-    return data if type(data) is str else msgspec.json.decode(encoded)
+    return msgspec.json.decode(encoded)
+
+
+def _checked(item: Any, what: str, depth: int) -> Any:
+    if isinstance(item, str):
+        return clean_text(item)
+    if isinstance(item, int):
+        if not -(2**63) <= item < 2**64:
+            raise LimitError(f"{what} holds an integer of more than 64 bits; pass it as a string")
+    elif isinstance(item, (dict, list, tuple)):
+        if depth >= MAX_DEPTH:
+            raise LimitError(f"{what} is nested more than {MAX_DEPTH} levels deep")
+        if isinstance(item, dict):
+            return {_checked(key, what, 0): _checked(entry, what, depth + 1) for key, entry in item.items()}
+        return [_checked(entry, what, depth + 1) for entry in item]
+    elif isinstance(item, float) and not math.isfinite(item):
+        raise InputError(f"{what} holds {item}, which JSON cannot carry")
+    return item
 
 
 def seconds(duration: float | timedelta | None, what: str) -> float | None:

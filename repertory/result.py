@@ -1,6 +1,5 @@
 """How an execution ended, or why it rests."""
 
-from functools import cached_property
 from typing import Any, Generic
 
 from msgspec.structs import replace
@@ -21,6 +20,7 @@ class Result(Generic[Output]):
         self.key = key
         """In `on_result`: the same each time that one notification is repeated."""
         self._definitions = definitions
+        self._output: Any = None
 
     def __repr__(self) -> str:
         detail = (
@@ -32,7 +32,7 @@ class Result(Generic[Output]):
     def status(self) -> Status:
         return self.outcome.standing.status
 
-    @cached_property
+    @property
     def output(self) -> Output:
         """Raises the execution's error, or `NoOutputError` while it has not ended."""
         if error := self.error:
@@ -42,8 +42,10 @@ class Result(Generic[Output]):
             early = NoOutputError(f"there is no output yet: the execution is {self.status} ({waits})")
             early.execution_id = self.execution_id
             raise early
-        definition, data = self._definitions.get(self.agent), builtins_of(self.outcome.output)
-        output: Output = data if definition is None else definition.output(data)
+        if self._output is None:
+            definition, data = self._definitions.get(self.agent), builtins_of(self.outcome.output)
+            self._output = data if definition is None else definition.output(data)
+        output: Output = self._output
         return output
 
     @property

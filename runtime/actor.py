@@ -37,21 +37,14 @@ _STORE_FAILURES_HIDDEN = 6  # about three seconds of retries before waiting call
 
 
 class Actor(LoopActor):
-    # Memory: a function of the store, dropped whenever it might not be.
+    # Past thirty attributes, CPython gives each instance a whole dict of its own.
+    __slots__ = (
+        *("shell", "address", "shard", "prefix", "journal", "fence", "step", "busy", "waits_for_slot"),
+        *("behaviour", "appliers", "state", "memo", "header", "head", "snapshot_due"),
+        *("effects", "waiters", "contexts", "slots", "fetched", "delivery_retries"),
+        *("broken", "backlog", "_crashes", "_store_failures", "_in_doubt"),
+    )
     behaviour: Behaviour[Any]
-    state: Any = None
-    memo: Any = None  # the behaviour's cache
-    header: Header | None = None
-    head = 0
-    snapshot_due = 0
-
-    busy = False  # in the shell's ready list, loading or committing
-    waits_for_slot = False
-    broken = ""  # why it is blocked, once it has used up its restarts
-    backlog = 0
-    _crashes = 0
-    _store_failures = 0
-    _in_doubt: "tuple[Step[Any], RepertoryError] | None" = None
 
     def __init__(self, shell: "Shell", address: str) -> None:
         super().__init__()
@@ -61,7 +54,17 @@ class Actor(LoopActor):
         self.prefix = layout.own_prefix(address)
         self.journal = layout.stream_key(address, layout.JOURNAL)
         self.fence = shell.ownership.fence(self.shard)
-        # These outlive a reload.
+        # Memory: a function of the store, dropped whenever it might not be.
+        self.state: Any = None
+        self.memo: Any = None  # the behaviour's cache
+        self.header: Header | None = None
+        self.head = self.snapshot_due = 0
+        # The rest outlives a reload.
+        self.busy = False  # in the shell's ready list, loading or committing
+        self.waits_for_slot = False
+        self.broken = ""  # why it is blocked, once it has used up its restarts
+        self.backlog = self._crashes = self._store_failures = 0
+        self._in_doubt: tuple[Step[Any], RepertoryError] | None = None
         self.effects: dict[str, Effect] = {}
         self.waiters: dict[str, tuple[Future[Any], ...]] = {}
         self.contexts: dict[str, Context] = {}

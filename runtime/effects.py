@@ -52,12 +52,6 @@ class Pool:
 class Effect:
     """It counts as running from the step that starts it until its result has been committed."""
 
-    cancelled = False
-    void = False  # its actor has been erased, so its result is dropped
-    progress: Any = None  # what it has produced so far, for the actor to keep if it cancels it
-    _task: "asyncio.Task[None] | None" = None
-    _interruptible = False
-
     def __init__(
         self,
         actor: "Actor",
@@ -73,6 +67,10 @@ class Effect:
         self.lingers = lingers  # a closing system gives it the grace period
         self._work = work
         self._context = context
+        self.cancelled = self._interruptible = False
+        self.void = False  # its actor has been erased, so its result is dropped
+        self.progress: Any = None  # what it has produced so far, for the actor to keep if it cancels it
+        self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         shell = self.actor.shell

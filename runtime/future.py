@@ -26,13 +26,13 @@ class Future(pykka.Future[T]):
     """The answer to a call. To stop waiting for it, by timeout or cancellation, stops nothing else."""
 
     _get_hook = None  # pykka's combinators (`map`, `filter`, `join`) set one
-    _value: Any = None
-    _error: BaseException | None = None
-    _done = False
 
     def __init__(self, thread: int | None = None, convert: Callable[[Any], T] | None = None) -> None:
         self._thread = thread  # the thread that will settle it, and so must not wait for it
         self._convert = convert
+        self._done = False
+        self._value: Any = None
+        self._error: BaseException | None = None
         self._callbacks: list[Callable[[], object]] = []
 
     def __repr__(self) -> str:

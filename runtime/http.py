@@ -5,10 +5,12 @@ request for every call, which costs more than all the rest. Every use of the lay
 """
 
 import asyncio
+import math
 import resource
+import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from repertory.codecs.errors import MalformedReplyError, ModelError, TransportError, describe
 
@@ -106,75 +108,105 @@ class Http:
     def __init__(self) -> None:
         self._connector: aiohttp.TCPConnector | None = None
         self._templates: dict[Endpoint, _Template] = {}
-        self._slots = asyncio.Semaphore(connection_limit())
+        self._silence = _Silence()
 
     async def post(
         self, endpoint: Endpoint, body: bytes, on_chunk: Callable[[bytes], None] | None = None
     ) -> Response:
-        """Send once, and raise a `ModelError` if no response comes.
+        """Send once, and raise a `ModelError` if no response comes. Waiting for a connection is no timeout.
 
         A redirect is not followed: it would carry the key to a host that the user never named.
         """
         import aiohttp
 
-        await self._slots.acquire()  # before any timeout starts
         try:
             if self._connector is None:
-                self._connector = aiohttp.TCPConnector(limit=0)
-            template = self._templates.get(endpoint) or self._templates.setdefault(
-                endpoint, _Template(endpoint)
-            )
+                self._connector = aiohttp.TCPConnector(limit=connection_limit())
+            if endpoint not in self._templates:
+                self._templates[endpoint] = _Template(endpoint)
+            template = self._templates[endpoint]
             try:
                 connection = await self._connector.connect(template.request, [], endpoint.connect_timeout)
             except TimeoutError:
                 raise TransportError(f"connecting to {endpoint.host} timed out") from None
             data = b"%b%d\r\n\r\n%b" % (template.head, len(body), body)
-            return await _exchange(connection, data, endpoint.timeout, on_chunk)
+            return await self._exchange(connection, data, endpoint.timeout, on_chunk)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError) as error:
             raise _failure(error, endpoint) from None
-        finally:
-            self._slots.release()
 
     async def close(self) -> None:
+        self._silence.stop()
         connector, self._connector = self._connector, None
         if connector is not None:
             await connector.close()
 
+    async def _exchange(
+        self,
+        connection: "aiohttp.connector.Connection",
+        data: bytes,
+        patience: float,
+        on_chunk: Callable[[bytes], None] | None,
+    ) -> Response:
+        import aiohttp
 
-async def _exchange(
-    connection: "aiohttp.connector.Connection",
-    data: bytes,
-    silence: float,
-    on_chunk: Callable[[bytes], None] | None,
-) -> Response:
-    import aiohttp
-
-    protocol, transport = connection.protocol, connection.transport
-    try:
-        if protocol is None or transport is None:
-            raise aiohttp.ServerDisconnectedError
-        protocol.set_response_params(read_until_eof=True, read_timeout=silence)
-        transport.write(data)
-        protocol.start_timeout()
-        message, content = await protocol.read()
-        while 100 <= message.code < 200:
-            message, content = await protocol.read()
-        reader = BodyReader(message.code, message.headers, on_chunk)
+        protocol, transport, silence = connection.protocol, connection.transport, self._silence
         try:
-            while not content.at_eof():
-                reader.take(await content.readany())
-        except (aiohttp.ClientPayloadError, aiohttp.http.HttpProcessingError):
-            if not reader.streaming:  # the reader of a stream knows best whether it had all of it
-                raise
-        return reader.response()
-    except BaseException:
-        if protocol is not None:
-            protocol.force_close()
-        raise
-    finally:
-        if transport is not None and transport.get_write_buffer_size():  # it answered before it had read all
-            transport.abort()
-        connection.release()  # closes it unless the body was read to its end
+            if protocol is None or transport is None:
+                raise aiohttp.ServerDisconnectedError
+            protocol.set_response_params(read_until_eof=True)
+            transport.write(data)
+            silence.allow(connection, protocol, patience)
+            message, content = await protocol.read()
+            while 100 <= message.code < 200:
+                message, content = await protocol.read()
+            reader = BodyReader(message.code, message.headers, on_chunk)
+            try:
+                while not content.at_eof():
+                    silence.allow(connection, content, patience)
+                    reader.take(await content.readany())
+            except (aiohttp.ClientPayloadError, aiohttp.http.HttpProcessingError):
+                if not reader.streaming:  # the reader of a stream knows best whether it had all of it
+                    raise
+            return reader.response()
+        except BaseException:
+            if protocol is not None:
+                protocol.force_close()
+            raise
+        finally:
+            silence.waits.pop(connection, None)
+            if transport is not None and transport.get_write_buffer_size():  # it answered without reading
+                transport.abort()
+            connection.release()  # closes it unless the body was read to its end
+
+
+class _Silence:
+    """One timer for all reads, where aiohttp would make and cancel one for each packet."""
+
+    def __init__(self) -> None:
+        self.waits: dict[object, tuple[float, Any]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = math.inf
+
+    def allow(self, owner: object, source: Any, seconds: float) -> None:
+        """Fail the read of `source` with a `TimeoutError` after `seconds`, unless this is called again."""
+        due = time.monotonic() + seconds
+        self.waits[owner] = (due, source)
+        if due < self._due:
+            self.stop()
+            self._timer, self._due = asyncio.get_running_loop().call_later(seconds, self._check), due
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._due = math.inf
+
+    def _check(self) -> None:
+        waits, self.waits, self._due = self.waits, {}, math.inf
+        for owner, (due, source) in waits.items():
+            if (left := due - time.monotonic()) > 0:
+                self.allow(owner, source, left)
+            else:
+                source.set_exception(TimeoutError())
 
 
 def _failure(error: Exception, endpoint: Endpoint) -> ModelError:

@@ -25,17 +25,7 @@ class Unread(Exception):
 
 
 class Step(Generic[S]):
-    # How the actor stands. `advance` says so afresh in every step.
-    status = "idle"
-    reason = ""
-    labels: tuple[str, ...] = ()
-    unfinished = False
-    backlog = 0
-    due: float | None = None
-
     letter: Letter  # the one being decided
-    scope = ""  # whose context variables the effects started now run with
-    erased = False
 
     def __init__(self, actor: "Actor") -> None:
         self.actor = actor
@@ -48,14 +38,20 @@ class Step(Generic[S]):
         self.held = actor.header.held if actor.header else ""
         self.letters: list[Letter] = []
         self.facts: list[Record] = []
-        self.effects = dict(actor.effects)
+        self.effects = actor.effects.copy()
         self.starting: list[Effect] = []
         self.stopping: list[Effect] = []
-        self.waiters = dict(actor.waiters)
+        self.waiters = actor.waiters.copy()
         self.answers: list[tuple[Future[Any], Any]] = []
         self.batch = Batch(actor.fence, owner=actor.prefix)
         self._journal: list[bytes] = []
         self._remembered: dict[str, Record] = {}
+        self.scope = ""  # whose context variables the effects started now run with
+        self.erased = False
+        # How the actor stands. `advance` says so afresh in every step.
+        self.status, self.reason, self.unfinished, self.backlog = "idle", "", False, 0
+        self.labels: tuple[str, ...] = ()
+        self.due: float | None = None
 
     # Facts
 
@@ -132,7 +128,10 @@ class Step(Generic[S]):
         if shell.closing and not awaited:
             self.unfinished = True
             return False
-        return all(pool.reserve(self.actor, awaited and pool is shell.threads) for pool in pools)
+        for pool in pools:  # noqa: SIM110 (a generator costs more than the rest of this method)
+            if not pool.reserve(self.actor, awaited and pool is shell.threads):
+                return False
+        return True
 
     def run(
         self,
@@ -205,9 +204,9 @@ def reindex(address: str, shard: int, old: Header | None, new: Header | None) ->
     """The writes that replace an actor's header and its index entries."""
     before = layout.index_keys(address, shard, old) if old else []
     after = layout.index_keys(address, shard, new) if new else []
-    records: dict[bytes, bytes | None] = {key: None for key in before if key not in after}
+    records: dict[bytes, bytes | None] = dict.fromkeys(before)
     for key in after:
-        if key not in before:
+        if records.pop(key, MARK):
             records[key] = MARK
     records[layout.header_key(address)] = seal(new, {}) if new else None
     return records

@@ -29,6 +29,12 @@ class Prepared(msgspec.Struct):
     body: bytes
 
 
+class Choice(msgspec.Struct):
+    spans: tuple[Span, ...]
+    tokens: int
+    omitted: tuple[Span, ...]
+
+
 class Draft(msgspec.Struct):
     """All that planning needs of the state, copied so that it can go to a thread."""
 
@@ -105,8 +111,15 @@ class Planner:
 
     def _prepare(self, draft: Draft, shelves: Shelves, allowed: float) -> Prepared:
         setup = self.setups.get(draft.instructions, draft.tools, draft.settings)
-        required = draft.required | {(ADDED, at) for at, item in enumerate(draft.added) if item.required}
-        needed = sum([shelves.tokens(shelf, at, at + 1) for shelf, at in required])
+        required = draft.required
+        if draft.added:
+            required = required | {(ADDED, at) for at, item in enumerate(draft.added) if item.required}
+        whole = self._only_choice(draft, shelves, allowed - setup.tokens)
+        needed = 0
+        for shelf, at in required:
+            needed += shelves.tokens(shelf, at, at + 1)
+        if whole is not None:
+            return self._prepared(draft, shelves, setup, whole, needed, allowed)
         request = _request(draft, shelves, required, allowed, max(allowed - setup.tokens, needed))
         plan = self._policy.plan(request)
         if isinstance(plan, Summarise):
@@ -118,19 +131,38 @@ class Planner:
             setup = self.setups.get(draft.instructions, _narrowed(draft.tools, plan.tools), draft.settings)
         runs = chosen_runs(request, plan)
         spans = _in_order(runs, draft)
-        tokens = setup.tokens + sum([shelves.tokens(span.shelf, span.start, span.stop) for span in spans])
-        self._check_size(draft, tokens, setup.tokens + needed, allowed)
-        body = setup.frame(draft.stream)(shelves.fragments(spans, setup.setup, draft.reasoning_from))
+        tokens = sum([shelves.tokens(span.shelf, span.start, span.stop) for span in spans])
+        self._check_size(draft, setup.tokens + tokens, setup.tokens + needed, allowed)
+        return self._prepared(
+            draft, shelves, setup, Choice(spans, tokens, left_out(request, runs)), needed, allowed
+        )
+
+    def _only_choice(self, draft: Draft, shelves: Shelves, room: float) -> Choice | None:
+        """The usual call has nothing but a conversation that fits, so the default policy is not asked."""
+        if self._policy is not _DEFAULT_POLICY or draft.added or len(draft.extents) > 1:
+            return None
+        start, stop = draft.extents[CONVERSATION]
+        if (draft.previous and draft.previous.omitted) or len(
+            shelves.shelf(CONVERSATION).items
+        ) < stop - start:
+            return None
+        tokens = shelves.tokens(CONVERSATION, start, stop)
+        return Choice((Span(CONVERSATION, start, stop),), tokens, ()) if tokens <= room else None
+
+    def _prepared(
+        self, draft: Draft, shelves: Shelves, setup: SealedSetup, choice: Choice, needed: int, allowed: float
+    ) -> Prepared:
+        body = setup.frame(draft.stream)(shelves.fragments(choice.spans, setup.setup, draft.reasoning_from))
         manifest = Manifest(
             draft.call_id,
             self.name,
             setup.digest,
-            spans,
+            choice.spans,
             digest(body),
-            tokens,
+            setup.tokens + choice.tokens,
             setup.tokens + needed,
             int(allowed) if allowed < math.inf else None,
-            left_out(request, runs),
+            choice.omitted,
             tuple(draft.added),
             draft.stream,
             draft.reasoning_from,

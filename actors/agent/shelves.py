@@ -30,8 +30,8 @@ class Shelf:
     def put(self, position: int, item: Item) -> None:
         self.items[position] = item
 
-    def measure(self, position: int) -> int:
-        tokens = self.tokens[position] = item_tokens(self.items[position], self._estimate)
+    def measure(self, position: int, item: Item) -> int:
+        tokens = self.tokens[position] = item_tokens(item, self._estimate)
         return tokens
 
 
@@ -70,6 +70,8 @@ class Shelves:
 
     def tokens(self, name: str, start: int, stop: int) -> int:
         shelf = self.shelf(name)
+        if stop == start + 1 and start in shelf.tokens:
+            return shelf.tokens[start]
         return sum(self._each(name, start, stop, shelf.tokens, shelf.measure))
 
     def messages(self, spans: Iterable[Span]) -> list[Message]:
@@ -92,11 +94,10 @@ class Shelves:
         return found
 
     def _fragments(self, name: str, start: int, stop: int, wire: str, provider: str) -> list[bytes]:
-        shelf = self.shelf(name)
-        known = shelf.fragments.setdefault((wire, provider), {})
+        known = self.shelf(name).fragments.setdefault((wire, provider), {})
 
-        def encode(position: int) -> bytes:
-            fragment = known[position] = wire_named(wire).fragment(shelf.items[position].messages, provider)
+        def encode(position: int, item: Item) -> bytes:
+            fragment = known[position] = wire_named(wire).fragment(item.messages, provider)
             return fragment
 
         return self._each(name, start, stop, known, encode)
@@ -114,21 +115,19 @@ class Shelves:
                     new.fragments[key] = {at: known[at] for at in kept if at in known}
 
     def _each(
-        self, name: str, start: int, stop: int, known: dict[int, T], make: Callable[[int], T]
+        self, name: str, start: int, stop: int, known: dict[int, T], make: Callable[[int, Item], T]
     ) -> list[T]:
         # Usually only the newest are missing. Fill those, and the rest is looked up at C speed.
         position = stop - 1
         while position >= start and position not in known:
-            self.item(name, position)
-            make(position)
+            make(position, self.item(name, position))
             position -= 1
         try:
             return list(map(known.__getitem__, range(start, stop)))
         except KeyError:
             for older in range(position, start - 1, -1):
                 if older not in known:
-                    self.item(name, older)
-                    make(older)
+                    make(older, self.item(name, older))
             return list(map(known.__getitem__, range(start, stop)))
 
 

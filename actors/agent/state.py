@@ -58,7 +58,7 @@ class AgentState(ExecutionsState, kw_only=True):
 
 def shelved_by(state: AgentState, fact: object) -> tuple[str, Item] | None:
     """The item that a fact is about to put on a shelf. Shelves hold nothing else."""
-    if isinstance(fact, facts.InputEntered | facts.Corrected):
+    if isinstance(fact, (facts.InputEntered, facts.Corrected)):
         return CONVERSATION, Item((fact.message,))
     if isinstance(fact, facts.Replied):
         return None if fact.message.calls else (CONVERSATION, Item((fact.message,)))
