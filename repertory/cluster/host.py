@@ -9,6 +9,8 @@ from dataclasses import replace
 from inspect import isawaitable
 from typing import Any, TypeVar
 
+import ray
+
 from repertory.cluster.calls import Answer, Request, Send
 from repertory.cluster.plan import Code, Plan, built
 from repertory.cluster.routed import RESIDENT, RoutedSystem
@@ -79,6 +81,9 @@ class Host:
 
     def __init__(self) -> None:
         self._token = ""
+
+    async def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
 
     async def ping(self) -> str:
         """The token of its seat; none if it has yet to open."""

@@ -41,6 +41,7 @@ def _join(address: str | None, joined: Future[None]) -> None:
 
 def _init(address: str) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True  # SIGTERM is the application's to handle
     if address == "local" or urlsplit(f"//{address}").hostname in ("127.0.0.1", "localhost", "::1"):
         # Otherwise Ray trades loopback for the interface that routes to 8.8.8.8, and listens on all.
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"

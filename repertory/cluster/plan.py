@@ -7,13 +7,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ray.cloudpickle import CloudPickler  # type: ignore[attr-defined]
+import msgspec
+from ray.cloudpickle import CloudPickler
 
 from repertory.actors.agent.tools import Tool
 from repertory.actors.definition import Definition
 from repertory.codecs.errors import DefinitionError, Failure, describe
 
 NAMESPACE = "repertory"
+# No CPU, since a frozen host would keep it from its successor. But not nothing: Ray hands the placing of
+# an actor that needs nothing to any node at all, which may be the frozen one.
+RESOURCES = {"num_cpus": 0, "memory": 64 << 20}
 
 Definitions = Iterable[Definition[Any]] | Callable[[], Iterable[Definition[Any]]]
 
@@ -38,7 +42,7 @@ class Code(NamedTuple):
     def pack(self) -> bytes:
         packed = io.BytesIO()
         try:
-            _Packer(packed).dump(self)
+            _Packer(packed).dump(self)  # type: ignore[no-untyped-call]
         except Exception as error:
             raise DefinitionError(
                 f"the definitions, deps and options cannot be sent to other processes ({describe(error)}); "
@@ -78,6 +82,9 @@ class _Packer(CloudPickler):
             if module != "__main__" and getattr(sys.modules.get(module), name, None) is obj:
                 return pkgutil.resolve_name, (f"{module}:{name}",)
         reduced = super().reducer_override(obj)  # type: ignore[no-untyped-call]
-        if isinstance(obj, type) and reduced is not NotImplemented and "__msgspec_cache__" in vars(obj):
-            reduced[2][0].pop("__msgspec_cache__", None)  # from the attributes of a script's own class
+        if isinstance(obj, type) and reduced is not NotImplemented:  # no host can import it, so it is copied
+            if issubclass(obj, msgspec.Struct):  # the copy would have no fields
+                raise TypeError(f"{obj.__name__} is a Struct, and must be in a module that hosts can import")
+            if "__msgspec_cache__" in vars(obj):
+                reduced[2][0].pop("__msgspec_cache__", None)
         return reduced

@@ -71,10 +71,11 @@ class Router:
         self._reseat(Seating([], why))
 
     async def _follow(self) -> None:
-        supervisor = None
+        supervisor: Any = None
         while True:
             try:
-                supervisor = supervisor or await asyncio.to_thread(ray.get_actor, self._cluster, NAMESPACE)
+                if supervisor is None:
+                    supervisor = await asyncio.to_thread(ray.get_actor, self._cluster, NAMESPACE)
                 seating = await supervisor.watch.remote(self.seating.tokens)
             except ValueError:
                 absent = ClosedError(f"no cluster named {self._cluster!r} is running").failure()

@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from repertory.cluster.host import Host
-from repertory.cluster.plan import Plan, Seat, Seating
+from repertory.cluster.plan import RESOURCES, Plan, Seat, Seating
 from repertory.codecs.errors import (
     ClosedError,
     DefinitionError,
@@ -35,8 +35,8 @@ _TICK = 0.5
 _LONGEST_POLL = 10.0
 _START_SECONDS = 120.0
 _CLOSE_SECONDS = 5.0
-_LENIENT_SECONDS = 300.0  # for this long, the successor of a silent host may be silent twice as long
-_HOST_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}  # a frozen host's CPUs stay reserved
+_LENIENT_SECONDS = 300.0
+_HOST_OPTIONS = {**RESOURCES, "scheduling_strategy": "SPREAD"}
 
 
 class _Silent(Exception):
@@ -123,46 +123,43 @@ class Supervisor:
     # Hosts
 
     async def _keep(self, index: int) -> None:
-        host, patience, lenient_until = None, self._plan.frozen_after, 0.0
+        patience, suspect = _Patience(self._plan.frozen_after), ""
         while True:
-            host = host or self._place()
+            host, pause = self._place(avoid=suspect), 0.0
             try:
-                await self._serve(index, host, patience, lenient_until)
-                log.warning("Host %d died, and Ray is restarting it", index)
-                self._seat(index, None)
-                continue
+                suspect = await _node_of(host)
+                while True:
+                    await self._serve(index, host, patience)
+                    log.warning("Host %d died, and Ray is restarting it", index)
+                    self._seat(index, None)
             except _Silent:
                 log.warning("Host %d is silent, and is being replaced", index)
-                patience = 2 * (patience if time.monotonic() < lenient_until else self._plan.frozen_after)
-                lenient_until, pause = time.monotonic() + _LENIENT_SECONDS + patience, 0.0
+                patience.double()
             except Exception as error:
                 if self._starting:
                     raise
                 log.warning("Host %d is being replaced: %s", index, _failure(error).message)
-                pause = _TICK
+                suspect, pause = "", _TICK
             self._seat(index, None)
             ray.kill(host)
-            host = None
             await asyncio.sleep(pause)
 
-    def _place(self) -> Any:
-        options = {**_HOST_OPTIONS, **self._plan.host_options, "max_restarts": -1}
+    def _place(self, avoid: str) -> Any:
+        options: dict[str, Any] = {**_HOST_OPTIONS, **self._plan.host_options, "max_restarts": -1}
+        if avoid:  # the whole machine may be gone, which Ray is slow to conclude
+            labels = options.get("label_selector", {})
+            options["label_selector"] = {"ray.io/node-id": f"!{avoid}", **labels}
+            options["fallback_strategy"] = [{"label_selector": labels}, *options.get("fallback_strategy", ())]
         return ray.remote(Host).options(**options).remote()
 
-    async def _serve(self, index: int, host: Any, patience: float, lenient_until: float) -> None:
+    async def _serve(self, index: int, host: Any, patience: "_Patience") -> None:
         """Open the host and watch it. Returns if its process dies."""
-        try:
-            token = await asyncio.wait_for(host.ping.options(max_task_retries=-1).remote(), _START_SECONDS)
-        except TimeoutError:
-            raise HostLostError(f"Ray found no place for host {index} in {_START_SECONDS:.0f} s") from None
+        token = await patience.wait_for(host.ping.options(max_task_retries=-1).remote())
         opening = asyncio.create_task(self._open(index, host, token))
         try:
             while True:
                 opened = opening.done() and opening.result()
-                lenient = time.monotonic() < lenient_until
-                token = await _unless_silent(
-                    host.ping.remote(), patience if lenient else self._plan.frozen_after
-                )
+                token = await patience.wait_for(host.ping.remote())
                 if opened and token != opened:
                     return
                 await asyncio.sleep(_TICK)
@@ -190,16 +187,37 @@ class Supervisor:
         self._changed = asyncio.Event()
 
 
-async def _unless_silent(answer: Awaitable[str], seconds: float) -> str:
-    """Time is counted in ticks of this process, so that a stall of its own is not blamed on a host."""
-    waiting = asyncio.ensure_future(answer)
+class _Patience:
+    """It doubles for a while after each replacement, so a host that is only busy gets through its work."""
+
+    def __init__(self, seconds: float) -> None:
+        self._usual = self._raised = seconds
+        self._raised_until = 0.0
+
+    def double(self) -> None:
+        self._raised = 2 * self._seconds()
+        self._raised_until = time.monotonic() + self._raised + _LENIENT_SECONDS
+
+    async def wait_for(self, answer: Awaitable[str]) -> str:
+        """Time is counted in ticks of this process, so that a stall of its own is not blamed on a host."""
+        waiting = asyncio.ensure_future(answer)
+        try:
+            for _ in range(math.ceil(self._seconds() / _TICK)):
+                if (await asyncio.wait([waiting], timeout=_TICK))[0]:
+                    return waiting.result()
+            raise _Silent
+        finally:
+            waiting.cancel()
+
+    def _seconds(self) -> float:
+        return self._raised if time.monotonic() < self._raised_until else self._usual
+
+
+async def _node_of(host: Any) -> str:
     try:
-        for _ in range(math.ceil(seconds / _TICK)):
-            if (await asyncio.wait([waiting], timeout=_TICK))[0]:
-                return waiting.result()
-        raise _Silent
-    finally:
-        waiting.cancel()
+        return await asyncio.wait_for(host.node.remote(), _START_SECONDS)
+    except TimeoutError:
+        raise HostLostError(f"Ray found no place for a host in {_START_SECONDS:.0f} s") from None
 
 
 async def _all_within(answers: list[Any], seconds: float) -> None:

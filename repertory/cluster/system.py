@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from repertory.cluster.joining import join_ray
-from repertory.cluster.plan import NAMESPACE, Code, Definitions, Plan, built
+from repertory.cluster.plan import NAMESPACE, RESOURCES, Code, Definitions, Plan, built
 from repertory.cluster.routed import RESIDENT, RoutedSystem
 from repertory.cluster.router import Router
 from repertory.cluster.supervisor import Supervisor
@@ -120,8 +121,10 @@ class Cluster(RoutedSystem):
             return
         url, timings = str(self._where), (self._frozen_after, self._wait_for_owner)
         plan = Plan(self.name, url, self._hosts, *timings, self._host_options, code)
+        # It ends with this process in any case, so no other machine's failure should take it.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         named = ray.remote(Supervisor).options(
-            name=self.name, namespace=NAMESPACE, num_cpus=0, max_restarts=-1
+            name=self.name, namespace=NAMESPACE, max_restarts=-1, scheduling_strategy=here, **RESOURCES
         )
         try:
             self._supervisor = named.remote(plan)

@@ -7,6 +7,7 @@ import sys
 import threading
 from dataclasses import dataclass
 
+import msgspec
 import pytest
 
 from repertory import END, ActorSystem, Agent, Handoff, HandoffRunner, ToolContext, Workflow
@@ -95,6 +96,15 @@ def cluster(Cluster, url, office):
 def test_addresses_are_spread_over_the_hosts(cluster):
     pids = [{say(cluster, address_on(host), "pid") for _ in range(4)} for host in (0, 1)]
     assert [len(each) for each in pids] == [1, 1] and pids[0] != pids[1]
+
+
+def test_the_private_ray_is_on_loopback_and_has_no_api_server(cluster):
+    import ray
+
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    assert cluster.ray_address.startswith("127.0.0.1:")
+    started = ray._private.worker._global_node.all_processes
+    assert "raylet" in started and "dashboard" not in started
 
 
 def test_keys_approvals_and_reads(cluster, office):
@@ -267,5 +277,7 @@ def test_mistakes_are_named(Cluster, postgres_url):
         Cluster(postgres_url, [new_clerk()], hosts=65)
     with pytest.raises(DefinitionError, match="make_deps"):
         Cluster(postgres_url, [new_clerk()], threading.Lock(), name="mistaken").start()
+    with pytest.raises(DefinitionError, match="Local is a Struct"):
+        Cluster(postgres_url, [], msgspec.defstruct("Local", ["field"]), name="mistaken").start()
     with pytest.raises(DefinitionError, match="ZeroDivisionError"):
         Cluster(postgres_url, [new_clerk()], make_deps=lambda: 1 / 0, hosts=1, name="mistaken").start()

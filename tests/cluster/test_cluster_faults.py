@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
@@ -143,6 +145,12 @@ def test_an_owner_freezes_in_a_tool_is_replaced_and_wakes(start, office):
         assert [each for each in inputs_at(cluster, other.address) if "say" in each] == [
             f"say {number}" for number in range(5)
         ]
+
+
+def test_a_host_is_moved_off_a_frozen_node(Cluster, postgres_url):
+    command = [sys.executable, "-m", "tests.cluster.lose_a_node", postgres_url]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_calls_in_flight_rejoin_and_timers_fire_after_a_kill(start, office):
