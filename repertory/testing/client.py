@@ -119,7 +119,7 @@ class Client:
     async def _once(self, process: Process, call: Callable[[Process], Future[T]]) -> T:
         future, waiter = process.enter(call, process), self._sim.loop.create_future()
         process.callers[waiter] = None
-        future.on_done(lambda: waiter.done() or waiter.set_result(None))
+        future.on_done(lambda: None if waiter.done() else waiter.set_result(None))
         await waiter
         del process.callers[waiter]
         if not future.done():

@@ -71,7 +71,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             for task in self._tasks:
                 for _ in range(0 if task.done() else _CLOSES):
                     with contextlib.suppress(Exception, asyncio.CancelledError):
-                        task.get_coro().close()  # type: ignore[union-attr]
+                        task.get_coro().close()
         for kept in (self._tasks, self._ready, self._timers):
             kept.clear()
 

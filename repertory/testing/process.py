@@ -178,6 +178,7 @@ class _World(World):
             before, after = delays if chance.random() < 0.5 else reversed(delays)
 
         def run() -> None:
+            outcome: tuple[Any, BaseException | None]
             try:
                 outcome = (work(), None)
             except BaseException as error:
@@ -195,8 +196,9 @@ class _World(World):
             self._loop.call_at(self._writer_free, write, fault)
 
         def write(fault: Fault | None) -> None:
-            full = self._loop.now < self._sim.store_down_until
-            conflicts = None if fault == "commit_fails" or full else store.commit(batches)
+            if self._loop.now < self._sim.store_down_until:
+                fault = self.random.choice(("commit_fails", "commit_in_doubt"))
+            conflicts = None if fault == "commit_fails" else store.commit(batches)
             failed = conflicts is None or fault == "commit_in_doubt"
             outcome = (None, StoreError("a simulated commit failed")) if failed else (conflicts, None)
             self._loop.call_later(process.delay(process.point(_ANYWHERE, "after a commit")), done, *outcome)
@@ -249,6 +251,8 @@ class _Store:
         return conflicts
 
     def _read(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._sim.loop.now < self._sim.store_down_until:
+            raise StoreError("a simulated outage")
         if self.reads_until_failure and not self._sim.schedule.healed:
             self.reads_until_failure -= 1
             if not self.reads_until_failure:

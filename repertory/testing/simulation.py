@@ -6,13 +6,13 @@ import logging
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
 from repertory.actors.definition import Definition
 from repertory.codecs.commands import Mail, Pending
-from repertory.codecs.errors import ClosedError, RefusedError, describe
+from repertory.codecs.errors import ClosedError, RefusedError, StoreError, describe
 from repertory.codecs.messages import Reply
 from repertory.ref import Ref
 from repertory.result import Result
@@ -45,7 +45,7 @@ class Simulation:
         self.schedule, self._name = schedule, name
         self.random = schedule.random
         """For a scenario's own choices, so that the seed fixes those too."""
-        self.loop = loop = VirtualLoop(self._loop_failed)
+        self.loop = loop = VirtualLoop(self._loop_failed)  # type: ignore[abstract]  # it has no sockets
         self.store, self.story = MemoryStore(), Story(lambda: loop.now)
         self.ledger = ledger.Ledger(self.store, self.story, self.fail)
         self.thread = threading.get_ident()
@@ -75,7 +75,8 @@ class Simulation:
 
     def ref(self, address: str, *, retries: bool = True) -> Ref[Any]:
         """Its calls survive crashes. With `retries=False` they get no key and raise what a host would see."""
-        return Ref(self._client if retries else Client(self, retries=False), address)
+        host: Any = self._client if retries else Client(self, retries=False)
+        return Ref(host, address)
 
     async def finish(
         self, result: Result[T], approve: Callable[[Pending], bool] = lambda pending: True
@@ -106,11 +107,12 @@ class Simulation:
         self._invariants.append(invariant)
 
     def heal(self) -> None:
-        """Inject no more faults."""
+        """Inject no more faults, and end any outage."""
+        self.models_down_until = self.store_down_until = 0.0
         self.schedule.healed = True
 
     def outage(self, seconds: float, of: str = "models") -> None:
-        """From now on, every call of the `models` fails, or every commit to the `store`."""
+        """From now on, every call of the `models` fails, or every read and commit of the `store`."""
         self.story.note("an outage of the {} begins, for {} s", of, seconds, fault=True)
         field = {"models": "models_down_until", "store": "store_down_until"}[of]
         setattr(self, field, self.loop.now + seconds)
@@ -167,8 +169,11 @@ class Simulation:
         self.process = process = Process(self, definitions, **options)
 
         async def start() -> None:
-            await asyncio.sleep(self.schedule.latency())
-            await process.__aenter__()
+            while True:
+                await asyncio.sleep(max(self.store_down_until - self.loop.now, 0) + self.schedule.latency())
+                with suppress(StoreError):
+                    await process.__aenter__()
+                    break
             self.story.note("the system is open")
             self.is_up, waiting, self._waiting = True, self._waiting, []
             self._client.reconnect(process)
@@ -270,7 +275,7 @@ class Simulation:
         async def main() -> T:
             return await work
 
-        task = self.loop.create_task(main())
+        task: asyncio.Task[T] = self.loop.create_task(main())
         with self._listening():
             self.loop.run(task.done, _MOST_STEPS)
         if task.done():

@@ -51,6 +51,7 @@ def tool_calls(tools: Sequence[Any], *, malformed: bool = True) -> st.SearchStra
 
 def model_replies(tools: Sequence[Any] = (), *, malformed: bool = True) -> st.SearchStrategy[Any]:
     """One reply for a `ScriptedModel`. If `malformed`: also empty, cut off, refused, or a model error."""
+    parts: st.SearchStrategy[Any]
     parts = texts().map(clean_text).map(Text) | tool_calls(tools, malformed=malformed)
     if not malformed:
         return st.builds(Reply, st.lists(parts, min_size=1, max_size=3).map(tuple))

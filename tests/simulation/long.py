@@ -5,6 +5,7 @@ takes a smaller share by setting `weight`, which is otherwise 1.
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -38,6 +39,8 @@ def shares(total, names):
 
 def run(name, seeds):
     report, failures, began = Report(), [], time.process_time()
+    gc.collect()
+    gc.freeze()  # or each collection walks every module again
     for seed in seeds:
         try:
             report.add(simulate(scenarios()[name], seed=seed))
@@ -72,7 +75,7 @@ def main():
     for name, count in passed.items():
         each = 1000 * seconds[name] / (count + len(failed[name]))
         seeds = f"  FAILED {len(failed[name])}, seeds {failed[name][:8]}" if failed[name] else ""
-        print(f"{name:44}{count:>9,} passed{each:7.1f} ms each{seeds}")
+        print(f"{name:56}{count:>9,} passed{each:7.1f} ms each{seeds}")
     failures = sum(map(len, failed.values()))
     print(f"\n{total.schedules:,} schedules passed, {failures:,} failed")
     for title, counts in (("checked", total.checked), ("injected", total.faults)):

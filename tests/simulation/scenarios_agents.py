@@ -37,13 +37,14 @@ async def random_operations(sim, count):
         lambda: office.signal(pick(("again", "accept"))),
         lambda: office.end_life(pick(addresses), pick(LIFE)),
         lambda: office.follow(pick(addresses)),
-        lambda: sim.outage(pick((0.1, 5)), pick(("models", "store"))),
+        lambda: sim.outage(pick((0.1, 8)), pick(("models", "store"))),
     ]
     operations = [send] * 6 + [answer] * 3 + sim.random.choices(others, k=6)
+    hurried = sim.random.random() < 0.4
     await office.deploy(tight=pick((False, False, True)))
     for _ in range(count):
         pick(operations)()
-        if pause := pick((0, 0.001, 0.01, 0.05, 0.4, 2)):
+        if pause := sim.random.uniform(0, 0.04) if hurried else pick((0, 0.001, 0.01, 0.05, 0.4, 2)):
             await asyncio.sleep(pause)
         if sim.random.random() < 0.03:
             await office.deploy("2", resume=pick((True, False)), without=pick(MISSING))
@@ -52,6 +53,46 @@ async def random_operations(sim, count):
 
 async def scenario_a_few_operations(sim):
     await random_operations(sim, 6)
+
+
+async def scenario_races_with_nested_work(sim):
+    office, pick = Office(sim), sim.random.choice
+    await office.deploy(tight=pick((False, False, True)))
+    address = pick(["clerk/a", "desk/a", "case/a"])
+    jobs = pick(
+        (
+            ["helper"],
+            ["helper", "helper"],
+            ["transfer_to_scribe"],
+            ["helper", "wire", "remind"],
+            ["consult", "helper"],
+            ["boom", "slow", "helper"],
+            ["slow", "ship"],
+        )
+    )
+    for _ in range(pick((1, 2))):
+        office.send(address, pick(("ask", "stream", "tell")), jobs, deadline=pick((None, None, 0.1)))
+    operations = [
+        lambda: office.cancel(address),
+        lambda: office.end_life(address, "purge"),
+        lambda: office.retry_last(address),
+        lambda: office.answer(address, "approve"),
+        lambda: office.answer(address, "reject"),
+        lambda: office.send(address, "ask", jobs, "interrupt"),
+        lambda: office.send(address, "ask", jobs),
+        lambda: office.edit(address, pick(("add_knowledge", "reset_context"))),
+        lambda: office.signal("again"),
+        lambda: sim.outage(pick((0.1, 8)), "store"),
+        lambda: office.end_life(address, "close"),
+    ]
+    operations = sim.random.sample(operations, 3)
+    for _ in range(5):
+        await asyncio.sleep(sim.random.random() ** 2 * 0.4)
+        pick(operations)()
+    await office.close()
+
+
+scenario_races_with_nested_work.weight = 0.5
 
 
 async def scenario_a_long_day(sim):
