@@ -215,7 +215,7 @@ class _Patience:
 
 async def _node_of(host: Any) -> str:
     try:
-        return await asyncio.wait_for(host.node.remote(), _START_SECONDS)
+        return str(await asyncio.wait_for(host.node.remote(), _START_SECONDS))
     except TimeoutError:
         raise HostLostError(f"Ray found no place for a host in {_START_SECONDS:.0f} s") from None
 

@@ -69,8 +69,7 @@ def office(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(postgres):
-    postgres.start()
-    return postgres.url(postgres.create_database())
+    return postgres.new_url()
 
 
 @pytest.fixture(scope="module")

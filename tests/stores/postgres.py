@@ -59,10 +59,12 @@ class Postgres:
     def url(self, database):
         return f"postgresql://repertory:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
-    def create_database(self):
+    def new_url(self):
+        """Of an empty schema. A database is hundreds of files, which every crash recovery would sync."""
+        self.start()
         name = f"test_{next(self._numbers)}"
-        self.execute(f"CREATE DATABASE {name}")
-        return name
+        self.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url('postgres')}?options=-csearch_path%3D{name}"
 
     def execute(self, statement, url=None):
         import psycopg
@@ -97,6 +99,4 @@ def postgres():
 
 @pytest.fixture
 def postgres_url(postgres):
-    """The URL of a new, empty database."""
-    postgres.start()
-    return postgres.url(postgres.create_database())
+    return postgres.new_url()
