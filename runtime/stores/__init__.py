@@ -1,6 +1,7 @@
 """Stores: the protocol and its implementations."""
 
 import os
+import re
 
 from repertory.codecs.errors import InputError, StoreError
 from repertory.runtime.stores.base import ABSENT, Batch, Row, Store, refuse_unfinished_copy
@@ -26,7 +27,11 @@ def open_store(where: str | os.PathLike[str] | Store, *, readonly: bool = False)
 
 
 def _is_url(where: str | os.PathLike[str]) -> bool:
-    return isinstance(where, str) and "://" in where
+    if isinstance(where, str) and "://" in where:
+        return True
+    if re.match(r"(postgres(ql)?|sqlite)(\+\w+)?:/", os.fspath(where)):  # not quoted: it may hold a password
+        raise StoreError("A store's URL is a string, not a Path, and has // after its scheme.")
+    return False
 
 
 def _open_sql(url: str | os.PathLike[str], readonly: bool) -> Store:
