@@ -18,10 +18,12 @@ from repertory.ref import ActorStatus
 from repertory.result import Result as LocalResult
 
 TOKEN_VARIABLE = "REPERTORY_TOKEN"
+HOST, PORT = "127.0.0.1", 8765
 MAX_BATCH = 256
 KEEP_ALIVE_SECONDS = 15.0
 
 PageSize = Annotated[int, msgspec.Meta(ge=1, le=1000)]
+Traceparent = Annotated[str, msgspec.Meta(pattern="^[0-9a-f-]*$", max_length=55)]
 
 
 def check_token(token: str) -> str:
@@ -38,7 +40,10 @@ class Arguments(Value, forbid_unknown_fields=True):
 
 
 class Ask(Arguments):
-    """Give `message`, or `parts` when there are files. `deadline` is in seconds."""
+    """Give `message`, or `parts` when there are files. `deadline` is in seconds.
+
+    `traceparent` is the sender's W3C trace context.
+    """
 
     message: Any = None
     parts: tuple[Text | File, ...] = ()
@@ -46,6 +51,7 @@ class Ask(Arguments):
     context: Any = None
     if_busy: IfBusy = "queue"
     deadline: float | None = None
+    traceparent: Traceparent = ""
 
 
 class Tell(Ask):

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from repertory.actors.lifecycle import held_labels
 from repertory.codecs import layout
 from repertory.codecs.addresses import CHILD, check_id, shard_of
-from repertory.codecs.errors import CorruptError, NotFoundError
+from repertory.codecs.errors import CorruptError, InputError, NotFoundError
 from repertory.codecs.layout import JOURNAL, Header
 from repertory.codecs.values import seconds
 from repertory.host import Host
@@ -82,7 +82,9 @@ def expire(
     system: Host, older_than: float | timedelta, prefix: str = "", each: Callable[[str], None] | None = None
 ) -> int:
     """Purge the addresses that have had nothing to do for so long, and return their number."""
-    age = seconds(older_than, "older_than") or 0.0
+    age = seconds(older_than, "older_than")
+    if age is None:  # an unset retention must not erase everything
+        raise InputError("older_than must be a timedelta or a number of seconds, not None")
     before = time.time() - age
 
     def purge(ref: Ref[Any], info: AddressInfo) -> Future[bool] | None:

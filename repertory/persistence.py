@@ -1,23 +1,21 @@
 """Reading a store, with no definitions, also beside a running owner."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Self, TypeVar
 
 from repertory.actors.agent import history
 from repertory.actors.agent.shelves import Shelves
-from repertory.actors.agent.state import AgentState
-from repertory.actors.handoff.state import RunnerState
 from repertory.codecs import facts
 from repertory.codecs.addresses import check_address, check_id
 from repertory.codecs.commands import Create
-from repertory.codecs.context import CONVERSATION
 from repertory.codecs.errors import InputError, NotFoundError
 from repertory.codecs.messages import Usage
 from repertory.codecs.workflow import Graph, Visit
 from repertory.queries import addresses, fork, journal, model_calls, workflows
 from repertory.queries.journal import Journal
+from repertory.queries.transcript import transcript
 from repertory.queries.views import (
     AddressDetail,
     AddressInfo,
@@ -112,7 +110,7 @@ class Persistence:
     ) -> list[ChildInfo]:
         """What an address, or one of its executions, asked of children."""
         if execution_id is None:
-            among = journal.entries(self._reader, check_address(address), _start(after))
+            among = self._walk(address, after)
         else:
             among = iter(self.timeline(address, execution_id, after))
         return _page(journal.children(self._reader, among), limit)
@@ -132,7 +130,7 @@ class Persistence:
         self, address: str, after: int | None = None, limit: int | None = 100, newest_first: bool = False
     ) -> list[ModelCallInfo]:
         """The model calls, without their bodies."""
-        among = journal.walk(self._reader, check_address(address), _position(after), newest_first)
+        among = self._walk(address, after, newest_first)
         found = _page(model_calls.manifests(among), limit)
         return [model_calls.describe(self._reader, address, entry)[0] for entry in found]
 
@@ -149,7 +147,7 @@ class Persistence:
     def model_calls(
         self, address: str, after: int | None = None, limit: int | None = None
     ) -> list[ModelCall]:
-        among = journal.entries(self._reader, check_address(address), _start(after))
+        among = self._walk(address, after)
         shelves = Shelves(address, self._reader)
         found = _page(model_calls.manifests(among), limit)
         return [model_calls.rebuilt(self._reader, shelves, entry) for entry in found]
@@ -163,29 +161,11 @@ class Persistence:
         self, address: str, after: int | None = None, limit: int | None = None
     ) -> list[TranscriptMessage]:
         """The conversation since it was last cleared. A reply whose calls are still open comes last."""
-        start, limit = _start(after), _limit(limit)
-        state = addresses.state_of(self._reader, check_address(address))
-        if isinstance(state, AgentState):
-            extent, reply = state.extent(CONVERSATION), state.turn.reply
-        elif isinstance(state, RunnerState):
-            extent, reply = state.conversation, None
-        else:
-            return []
-        start = max(start, extent.start)
-        stop = extent.stop if limit is None else min(extent.stop, start + limit)
-        found: list[TranscriptMessage] = []
-        items = self._reader.items(address, CONVERSATION, start, stop) if start < stop else []
-        for position, item in enumerate(items, start):
-            if limit is not None and len(found) >= limit:
-                return found
-            found += [TranscriptMessage(position, message) for message in item.messages]
-        if reply is not None and start <= extent.stop and (limit is None or len(found) < limit):
-            found.append(TranscriptMessage(extent.stop, reply))
-        return found
+        return transcript(self._reader, check_address(address), _start(after), _limit(limit))
 
     def history(self, address: str, after: int | None = None, limit: int | None = None) -> list[Visit]:
         """The states that a workflow instance has entered, in all its runs."""
-        among = journal.entries(self._reader, check_address(address), _start(after))
+        among = self._walk(address, after)
         return _page(workflows.visits(among), limit)
 
     def export(self, address: str) -> list[dict[str, Any]]:
@@ -204,10 +184,13 @@ class Persistence:
 
     def execution_at(self, address: str, position: int | None = None) -> str:
         """The execution that was started last before a position of the journal."""
-        for entry in journal.backwards(self._reader, check_address(address), _position(position)):
+        for entry in self._walk(address, position, newest_first=True):
             if isinstance(entry.fact, facts.Started | facts.Retried):
                 return entry.fact.execution_id
         return ""
+
+    def _walk(self, address: str, after: int | None, newest_first: bool = False) -> Iterator[JournalEntry]:
+        return journal.walk(self._reader, check_address(address), _position(after), newest_first)
 
     def _journal(self, address: str) -> Journal:
         return Journal(self._reader, check_address(address))

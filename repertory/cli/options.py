@@ -12,6 +12,7 @@ import click
 import msgspec
 
 import repertory
+from repertory.api import TOKEN_VARIABLE
 from repertory.cli.terminal import note
 from repertory.codecs.errors import DefinitionError, InputError, OwnershipError, RepertoryError, describe
 from repertory.system import ActorSystem
@@ -45,7 +46,7 @@ store = click.option(
     help="A store's folder or SQL URL.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-token = click.option("--token", envvar="REPERTORY_TOKEN", show_envvar=True, help="The server's token.")
+token = click.option("--token", envvar=TOKEN_VARIABLE, show_envvar=True, help="The server's token.")
 yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 by = click.option("--by", envvar="USER", default="", show_envvar=True, help="Who decided.")
 timeout = click.option("--timeout", type=duration, help="Stop waiting after this long. The work goes on.")
@@ -62,7 +63,8 @@ def address(command: Command) -> Command:
 def load(name: str) -> Any:
     """What `MODULE:NAME` names; or, for a function, what it returns."""
     if not re.fullmatch(r"[\w.]+:[\w.]+", name):
-        raise InputError(f"{name!r} is not MODULE:NAME, such as myapp.agents:system")
+        given = "a store or URL" if "/" in name else repr(name)  # a store's URL may hold a password
+        raise InputError(f"{given} is not MODULE:NAME, such as myapp.agents:system")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:

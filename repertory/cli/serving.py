@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from repertory.api import HOST, PORT
 from repertory.cli import options
 from repertory.cli.terminal import say
 from repertory.codecs.errors import InputError, NotFoundError
@@ -13,8 +14,8 @@ from repertory.system import ActorSystem
 
 
 def _listening(command: options.Command) -> options.Command:
-    host = click.option("--host", default="127.0.0.1", show_default=True)
-    port = click.option("--port", type=click.IntRange(0, 65535), default=8765, show_default=True)
+    host = click.option("--host", default=HOST, show_default=True)
+    port = click.option("--port", type=click.IntRange(0, 65535), default=PORT, show_default=True)
     return host(port(options.token(command)))
 
 

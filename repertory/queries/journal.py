@@ -60,8 +60,7 @@ class Journal:
         return self._describe(self._bounds(execution_id)[0])
 
     def outcome(self, execution_id: str) -> Outcome | None:
-        ended = self._ended(execution_id)
-        return shown(ended.fact.outcome) if ended else self._unfinished(execution_id)
+        return self._outcome(execution_id, self._ended(execution_id))
 
     def timeline(self, execution_id: str) -> Iterator[JournalEntry]:
         """The facts of one execution, without the mail that carried them or those of its neighbours."""
@@ -93,13 +92,16 @@ class Journal:
     def _describe(self, accepted: JournalEntry) -> ExecutionInfo:
         execution_id, submit = accepted.fact.execution_id, accepted.fact.submit
         ended = self._ended(execution_id)
-        outcome = shown(ended.fact.outcome) if ended else self._unfinished(execution_id)
+        outcome = self._outcome(execution_id, ended)
         if outcome is None:
             raise NotFoundError(f"{self._address} was purged while it was being read")
         given = " ".join(map(_part, submit.parts)) if submit.parts else submit.input
         parent = submit.parent.address if submit.parent else ""
         at = ended.at if ended else None
         return ExecutionInfo(accepted.position, accepted.at, at, given, submit.key, parent, outcome)
+
+    def _outcome(self, execution_id: str, ended: JournalEntry | None) -> Outcome | None:
+        return shown(ended.fact.outcome) if ended else self._unfinished(execution_id)
 
     def _unfinished(self, execution_id: str) -> Outcome | None:
         if self._header is None:

@@ -61,9 +61,8 @@ class Redactor:
             self._hidden = {call.id: fact.redact.get(call.name, ()) for call in fact.message.calls}
         elif type(fact) is Decided and fact.decision.verdict == "approved" and fact.decision.value:
             edited = fact.decision.value
-            hidden = self._hidden.get(
-                fact.decision.call_id, edited
-            )  # of a child's call, only the child knows
+            # Of a child's call, only the child knows what to hide; so all is hidden.
+            hidden = self._hidden.get(fact.decision.call_id, edited)
             value = {name: REDACTED if name in hidden else each for name, each in edited.items()}
             return replace(fact, decision=replace(fact.decision, value=value))
         return shown(fact)

@@ -107,7 +107,7 @@ class App:
             caller = await self._caller(request, operation, check_address(call.address))
             started = operation.start(caller, _decode(call.arguments, operation.arguments))
         except Exception as error:
-            return _line(index, None, error)
+            return _refused_line(index, error)
         return _line(index, operation, started)
 
     async def _arguments(self, request: Request, operation: Operation) -> Any:
@@ -165,13 +165,15 @@ def _decode(data: bytes | msgspec.Raw, kind: Any) -> Any:
         raise LimitError("the body is nested too deeply") from None
 
 
-async def _line(index: int, operation: Operation | None, started: Any) -> bytes:
+async def _line(index: int, operation: Operation, started: Awaitable[Any]) -> bytes:
     try:
-        if operation is None:
-            raise started
         return encode(api.Answer(index, msgspec.Raw(encode(operation.view(await started)))))
     except Exception as error:
-        return encode(api.Answer(index, msgspec.Raw(b"null"), api.Problem.of(typed(error))))
+        return await _refused_line(index, error)
+
+
+async def _refused_line(index: int, error: Exception) -> bytes:
+    return encode(api.Answer(index, msgspec.Raw(b"null"), api.Problem.of(typed(error))))
 
 
 @cache

@@ -6,11 +6,12 @@ from functools import partial
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from starlette.requests import Request
 
 from repertory import api
 from repertory.codecs.addresses import check_address
+from repertory.codecs.commands import Submit
 from repertory.codecs.errors import InputError
 from repertory.codecs.messages import File, Usage
 from repertory.codecs.workflow import Graph, Visit
@@ -21,6 +22,17 @@ from repertory.server.access import Gate, Grant
 from repertory.streams import EVENT_BITS, Stream
 
 _SCAN = 500
+
+
+class _Sender(Ref[Any]):
+    """Its messages carry the trace of a remote caller."""
+
+    def __init__(self, host: Host, address: str, traceparent: str) -> None:
+        super().__init__(host, address)
+        self._traceparent = traceparent
+
+    def _submit(self, *arguments: Any, **options: Any) -> Submit:
+        return replace(super()._submit(*arguments, **options), trace=self._traceparent)
 
 
 class Caller(NamedTuple):
@@ -61,20 +73,18 @@ class Operation:
         return self.method == "POST"
 
 
-def _message(caller: Caller, ask: api.Ask) -> dict[str, Any]:
+def _send(method: Callable[..., Any], caller: Caller, ask: api.Ask, **options: Any) -> Any:
+    """`method` is `Ref.ask`, `Ref.tell` or `Ref.stream`."""
     if ask.parts and ask.message is not None:
         raise InputError("give message or parts, not both")
-    return {
-        "message": [part if isinstance(part, File) else part.text for part in ask.parts] or ask.message,
-        "key": ask.key,
-        "context": ask.context if caller.grant.context is None else caller.grant.context,
-        "if_busy": ask.if_busy,
-        "deadline": ask.deadline,
-    }
+    message = [part if isinstance(part, File) else part.text for part in ask.parts] or ask.message
+    context = ask.context if caller.grant.context is None else caller.grant.context
+    sender = _Sender(caller.host, caller.address, ask.traceparent)
+    return method(sender, message, ask.key, context, if_busy=ask.if_busy, deadline=ask.deadline, **options)
 
 
 async def _stream(caller: Caller, ask: api.Ask) -> Events:
-    return Events(caller.ref.stream(**_message(caller, ask)))
+    return Events(_send(Ref.stream, caller, ask))
 
 
 async def _events(caller: Caller, since: api.Since) -> Events:
@@ -157,13 +167,13 @@ _OF_AN_ADDRESS = (
         "ask",
         "Send a message, and wait until its execution ends or rests",
         api.Ask,
-        lambda caller, it: caller.ref.ask(**_message(caller, it)),
+        partial(_send, Ref.ask),
     ),
     _telling(
         "tell",
         "Send a message, and wait until it is durable",
         api.Tell,
-        lambda caller, it: caller.ref.tell(**_message(caller, it), after=it.after),
+        lambda caller, it: _send(Ref.tell, caller, it, after=it.after),
     ),
     Operation("POST", "stream", "Send a message, and follow its execution", api.Ask, _stream, Events),
     _following(

@@ -13,7 +13,7 @@ from typing import Any
 
 import uvicorn
 
-from repertory import api
+from repertory.api import HOST, PORT, TOKEN_VARIABLE
 from repertory.codecs.errors import InputError
 from repertory.host import Host
 from repertory.persistence import Persistence
@@ -22,7 +22,6 @@ from repertory.server.app import create_app
 from repertory.server.stored import StoredHost
 from repertory.system import ActorSystem
 
-HOST, PORT = "127.0.0.1", 8765
 _LAST_WRITES_SECONDS = 3
 
 
@@ -60,7 +59,7 @@ class _Server(uvicorn.Server):
     def __init__(self, system: Host, token: str | None, options: dict[str, Any]) -> None:
         self._link = "/"
         if token is None and options.get("auth") is None:
-            token = os.environ.get(api.TOKEN_VARIABLE)
+            token = os.environ.get(TOKEN_VARIABLE)
             if not token:
                 token = secrets.token_urlsafe(24)
                 self._link = f"/#token={token}"

@@ -74,18 +74,14 @@ class Spans:
         if step.status == "running":
             self._stretch(step.actor, current)
         elif span := self._take(address, current.id):
-            span.set_attribute("repertory.status", step.status)
-            span.end()
+            _end(span, step.status)
         elif any(type(fact) is facts.Started for fact in step.facts):  # it came to rest at once
-            span = self._begin(step.actor, current.id, current.submit.trace)
-            span.set_attribute("repertory.status", step.status)
-            span.end()
+            _end(self._begin(step.actor, current.id, current.submit.trace), step.status)
 
     def stop(self) -> None:
         while self._running:
-            span = self._running.popitem()[1][1]
-            span.set_attribute("repertory.status", "interrupted")
-            span.end()
+            _, (_, span) = self._running.popitem()
+            _end(span, "interrupted")
 
     def _stretch(self, actor: Actor, execution: Execution) -> Span:
         if actor.address not in self._running:
@@ -228,9 +224,13 @@ def _finish_reason(reply: Reply) -> str:
 
 
 def _conclude(span: Span, outcome: Outcome) -> None:
-    span.set_attribute("repertory.status", outcome.standing.status)
     if outcome.failure is not None and outcome.standing.status == "failed":
         _fail(span, outcome.failure.code)
+    _end(span, outcome.standing.status)
+
+
+def _end(span: Span, status: str) -> None:
+    span.set_attribute("repertory.status", status)
     span.end()
 
 

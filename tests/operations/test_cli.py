@@ -3,6 +3,7 @@ import os
 import pty
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -10,12 +11,14 @@ from pathlib import Path
 
 import desk
 import pytest
+from back_ends import BACK_ENDS, on_postgres_too
 from click.testing import CliRunner
 
 from repertory import ActorSystem
 from repertory.cli import main
 from repertory.codecs import layout
 from repertory.runtime.stores import Batch, open_store
+from tests.stores.postgres import PASSWORD
 
 APP = "desk:system"
 HOSTILE = "[bold]x[/] \x1b[2J\x1b]0;title\x07 \x9b31m \r \u202e"
@@ -56,6 +59,7 @@ def app(request):
     assert server.returncode == 0
 
 
+@on_postgres_too
 def test_finding_and_answering_an_approval(app):
     assert "needs approval" in run("send", app, "support/a", "clerk refund 7", code=3).stderr
     assert re.search(r"support/a +agent +suspended", run("ls", "--status", "suspended").stdout)
@@ -97,6 +101,7 @@ def test_a_workflow(app):
     )
 
 
+@on_postgres_too
 def test_an_addresss_life(app):
     run("send", app, "support/a", "hi")
     history = run("export", "support/a").stdout
@@ -131,6 +136,8 @@ def test_chat(app):
     assert shown.count("you said hello") == 1
 
 
+@pytest.mark.slow
+@on_postgres_too
 def test_backup_release_and_copy(store, tmp_path, monkeypatch):
     for name in "abc":
         run("send", APP, f"support/{name}", "refund 7", code=3)
@@ -150,6 +157,42 @@ def test_backup_release_and_copy(store, tmp_path, monkeypatch):
     assert data("verify")["damaged"] == {}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", BACK_ENDS)
+@pytest.mark.parametrize("store", BACK_ENDS, indirect=True)
+def test_work_goes_on_in_a_copy_between_any_two_back_ends(store, target, new_store, monkeypatch):
+    [call] = data("send", APP, "support/a", f"clerk refund {'7' * 9000}", code=3)["pending"]
+    before, moved = (data("show", "support/a"), data("verify")), new_store(target)
+    run("copy", store, moved)
+    monkeypatch.setenv("REPERTORY_STORE", moved)
+    assert (data("show", "support/a"), data("verify")) == before
+    assert run("approve", APP, "support/a", call["call_id"]).stdout.startswith("done: done: refunded 777")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["postgres"], indirect=True)
+def test_no_error_shows_a_database_password(store, new_store):
+    run("send", APP, "support/a", "hi")
+    with socket.socket() as deaf, desk.system():
+        deaf.bind(("127.0.0.1", 0))
+        unreachable = re.sub(r":\d+/", f":{deaf.getsockname()[1]}/", store)
+        broken = [
+            new_store("postgres"),
+            store.replace("/postgres?", "/absent?"),
+            store.replace("@", "-wrong@"),
+            unreachable,
+        ]
+        broken += [store.replace("postgresql", "nosuch"), store.replace("//", "/"), store.replace("@", "/@")]
+        commands = [["ls", "--store", each] for each in broken]
+        commands += [["backup", store], ["copy", store, broken[0]], ["send", APP, "support/a", "hi"]]
+        commands += [["purge", store, "support/a", "--yes"], ["serve", store], ["export", store]]
+        for command in commands:
+            result = CliRunner().invoke(main, ["--verbose", *command], catch_exceptions=False)
+            assert result.exit_code and "error: " in result.output, command
+            assert PASSWORD not in result.output, command
+
+
+@on_postgres_too
 def test_request_is_exact_and_verify_finds_damage(store):
     [support] = desk.agents()
     with ActorSystem(store, [support]) as system:
@@ -224,7 +267,14 @@ def test_a_call_lost_in_a_crash_is_resolved():
     assert process("send", APP, "support/a", "clerk use die").wait(60) == 9
     run("send", APP, "support/a", "hi", code=3)
     [waiting] = data("pending")
-    resolved = run("resolve", APP, "support/a", waiting["call"]["call_id"], "succeeded", "--result", '"ok"')
+    resolve = ["resolve", APP, "support/a", waiting["call"]["call_id"]]
+    assert process(*resolve, "not_performed").wait(60) == 9
+    run("send", APP, "support/a", "hi", code=3)
+    assert "(round 2)" in run("pending").stdout
+    assert process(*resolve, "not_performed").wait(60) == 1  # as if it were sent again
+    assert process(*resolve, "not_performed", "--round", "2").wait(60) == 9
+    run("send", APP, "support/a", "hi", code=3)
+    resolved = run(*resolve, "succeeded", "--result", '"ok"')
     assert resolved.stdout == "done: done: ok\n"
 
 

@@ -5,20 +5,35 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from desk import agents, refunds, shipping, until
+from back_ends import on_postgres_too
+from desk import Order, agents, refunds, shipping, until
 
-from repertory import ActorSystem, Agent, Filters, Handoff, HandoffRunner, Persistence, maintenance, tool
+from repertory import (
+    END,
+    ActorSystem,
+    Agent,
+    Filters,
+    Handoff,
+    HandoffRunner,
+    Persistence,
+    Workflow,
+    maintenance,
+    tool,
+)
 from repertory.errors import (
     BusyError,
     CancelledError,
     CorruptError,
+    InputError,
     NotFoundError,
     OwnershipError,
     RefusedError,
     StoreError,
 )
-from repertory.runtime.stores import MemoryStore
+from repertory.patterns import Team, TeamPlan
+from repertory.runtime.stores import MemoryStore, open_store
 from repertory.testing import FAULTS, FunctionModel, call, crash_everywhere, simulate
+from repertory.workflow import Ask
 
 
 def leftovers(store):
@@ -56,6 +71,7 @@ def test_a_closed_address_finishes_its_work_and_takes_no_more(store):
 # Forking
 
 
+@on_postgres_too
 def test_a_fork_takes_content_and_nothing_that_could_run(store):
     with ActorSystem(store, agents()) as system:
         ref = system.ref("support/a")
@@ -179,6 +195,38 @@ def test_a_runner_and_a_workflow_are_purged_with_their_children():
     assert leftovers(store) == []
 
 
+def crews():
+    """A team and a workflow, whose children come to rest on their own children's approvals."""
+    [support] = agents()
+    plan = '{"tasks": [{"description": "clerk hello"}, {"description": "clerk refund 7"}]}'
+    lead = Agent("lead", FunctionModel(lambda request: plan), output_type=TeamPlan)
+    team = Team("team", coordinator=lead, workers=[support] * 2)
+    fan = Workflow("fan", Order)
+    asks = [Ask(support, "clerk refund 8"), Ask(shipping, {}), Ask(team, "go")]
+    fan.ask_state("out", lambda state: asks, uses=[support, shipping, team])
+    fan.transition("out", END)
+    return [team, fan]
+
+
+@on_postgres_too
+def test_a_team_and_a_workflow_are_held_released_and_purged_with_their_descendants(store, new_store):
+    source = new_store("lmdb")
+    with ActorSystem(source, crews()) as system, Persistence(source) as stored:
+        system.ref("team/a").tell("go").get()
+        system.ref("fan/a").tell({}).get()
+        until(lambda: len(stored.pending()) == 3)
+        maintenance.backup(source, store)
+    with ActorSystem(store, crews()) as system, Persistence(store) as stored:
+        assert {each.address.partition("/")[0] for each in stored.addresses("~")} >= {"~team", "~clerk"}
+        assert system.ref("team/a").release().get()
+        [waiting] = stored.pending("team/")
+        system.ref("team/a").approve(waiting.call.call_id)
+        until(lambda: refunds == ["7"])
+        assert system.ref("team/a").purge().get() and system.ref("fan/a").purge().get()
+    with closing(open_store(store, readonly=True)) as opened:
+        assert leftovers(opened) == []
+
+
 def test_on_result_may_purge_its_own_address():
     store, purged = MemoryStore(), []
 
@@ -191,6 +239,7 @@ def test_on_result_may_purge_its_own_address():
     assert leftovers(store) == []
 
 
+@on_postgres_too
 def test_a_purged_address_starts_afresh(store):
     with ActorSystem(store, agents()) as system:
         ref = system.ref("support/a")
@@ -241,6 +290,7 @@ def test_under_every_fault(scenario):
 # Retention
 
 
+@on_postgres_too
 def test_expiry_takes_only_what_is_old_and_has_nothing_to_do(store):
     with ActorSystem(store, agents()) as system, Persistence(store) as stored:
         system.ref("support/old").ask("clerk hello").get()
@@ -257,9 +307,18 @@ def test_expiry_takes_only_what_is_old_and_has_nothing_to_do(store):
         assert [each.address for each in left] == ["support/pending", "support/scheduled"]
 
 
+def test_expiry_needs_an_age(store):
+    with ActorSystem(store, agents()) as system:
+        system.ref("support/a").create(knowledge="x").get()
+        with pytest.raises(InputError, match="older_than"):
+            maintenance.expire(system, None)
+        assert system.ref("support/a").journal().get()
+
+
 # Backups
 
 
+@on_postgres_too
 def test_a_backup_holds_all_unfinished_work_until_it_is_released(store, tmp_path):
     saved, notices, gate = tmp_path / "saved", [], threading.Event()
 

@@ -13,10 +13,12 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 
-from repertory import ActorSystem
+from repertory import ActorSystem, connect
 from repertory.errors import CallFailedError
+from repertory.server import create_app
 from repertory.telemetry import Telemetry
 from repertory.testing import simulate
+from tests.server.http_kit import TOKEN, running
 
 
 class Collector:
@@ -72,6 +74,22 @@ def test_spans_nest_from_the_host_down_to_a_tools_own(store, seen):
     assert not any(text in seen.text() for text in ("private result", "use lookup", "Be brief"))
 
 
+def test_a_trace_crosses_a_connection(store, seen):
+    with (
+        ActorSystem(store, agents(), telemetry=seen.telemetry()) as system,
+        running(create_app(system, token=TOKEN)) as url,
+        connect(url, TOKEN, telemetry=Telemetry(tracer_provider=seen.provider)) as connection,
+    ):
+        ref = connection.ref("support/a")
+        for send in (ref.tell, ref.ask, lambda message: list(ref.stream(message))):
+            with seen.tracer.start_as_current_span("request"):
+                send("hi")
+    chats = seen.spans("chat")
+    assert len({span.context.trace_id for span in chats}) == 3
+    for span in chats:
+        assert seen.path(span) == ["request", *["send support"] * 2, "invoke_agent support", "chat scripted"]
+
+
 def test_one_trace_spans_an_approval_and_a_restart(store, seen):
     with ActorSystem(store, agents(), telemetry=seen.telemetry()) as system:
         pending = system.ref("support/a").ask("clerk refund 7").get().pending
@@ -119,6 +137,7 @@ def test_a_failure_is_marked_and_logged_without_its_text(store, seen, caplog):
     assert "broken raised RuntimeError" in caplog.text and "desk.py" in caplog.text
 
 
+@pytest.mark.slow
 def test_metrics_and_a_span_that_closing_cuts_short(store, seen):
     async def hang():
         await asyncio.Event().wait()
@@ -140,6 +159,7 @@ def test_metrics_and_a_span_that_closing_cuts_short(store, seen):
     assert seen.spans("invoke_agent")[0].attributes["repertory.status"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_tracing_does_no_harm_under_faults():
     async def traced(sim):
         seen = Collector()

@@ -62,11 +62,22 @@ def test_the_hook_guards_every_operation(curl, hooked):
         if "{address}" in path:
             path = path.format(address="support/x-bob").removeprefix("/api/")
             assert ann.refusal(path, "{}" if "post" in item else None) == (403, "forbidden")
+            operation = path.rpartition("/")[2]
+            [answer] = ann.batch([{"operation": operation, "address": "support/x-bob"}])
+            refused = "not_found" if operation in ("stream", "events") else "forbidden"
+            assert answer["error"]["code"] == refused
     answers = ann.batch([{"operation": "status", "address": f"support/x-{name}"} for name in ("ann", "bob")])
     assert (answers[0]["value"]["status"], answers[1]["error"]["code"]) == ("idle", "forbidden")
     assert user(hooked, "guest").ok("actors/support/x-bob/journal") == []
     assert user(hooked, "guest").refusal("actors/support/x-bob/purge", {}) == (403, "forbidden")
     assert Curl(hooked, {}).refusal("actors") == (401, "unauthorized")
+
+
+@pytest.mark.parametrize("query", ["content", "request", "head", "addresses", "pending", "_journal"])
+def test_only_the_listed_queries_can_be_reached(hooked, query):
+    ann = user(hooked, "ann")
+    assert ann.refusal(f"actors/support/x-ann/{query}") == (404, "not_found")
+    assert ann.batch([{"operation": query, "address": "support/x-ann"}])[0]["error"]["code"] == "not_found"
 
 
 @pytest.mark.parametrize("name", ["crash", "sloppy"])
@@ -84,7 +95,12 @@ def test_the_hook_sets_the_context_and_the_approver(hooked):
         result = ref.ask("refund", context={"user": "root"}).get(WAIT)
         assert result.context == {"user": "ann"}
         ref.approve(result.pending[0].call_id, by="root").get(WAIT)
-        assert [it.fact.decision.by for it in ref.journal().get(WAIT) if it.type == "decided"] == ["ann"]
+        ref.reject(ref.ask("refund").get(WAIT).pending[0].call_id, by="root").get(WAIT)
+        ref.resolve(ref.ask("ship").get(WAIT).pending[0].call_id, "failed", by="root").get(WAIT)
+        assert [it.fact.decision.by for it in ref.journal().get(WAIT) if it.type == "decided"] == ["ann"] * 3
+        assert ref.result(ref.tell("hi", context={"user": "root"}).get(WAIT)).get(WAIT).context == {
+            "user": "ann"
+        }
 
 
 def test_a_child_is_authorised_as_its_root(hooked):

@@ -106,6 +106,17 @@ def test_stream(curl, at):
     assert [frame["event"] for frame in seen[len(deltas) :]] == ["assistant_message", "finished", "end"]
 
 
+def test_stored_text_cannot_forge_an_event_or_a_line(curl, at, name):
+    text = "a\r\n\r\nid: 9\revent: end\ndata: {}\n\n"
+    with curl.open(f"/api/{at}/stream", {"message": text}) as response:
+        sent = response.read()
+    assert b"\r" not in sent and sent.count(b"\nevent: end\n") == 1 and b"\nid: 9" not in sent
+    [answer] = curl.batch(
+        [{"operation": "ask", "address": f"support/{name}", "arguments": {"message": text}}]
+    )
+    assert answer["value"]["output"] == f"echo {text}"
+
+
 def test_last_event_id_rejoins_even_before_the_first_event(curl, at):
     def first(field, **headers):
         with curl.open(f"/api/{at}/events", **headers) as response:
@@ -146,6 +157,7 @@ def test_every_method_of_a_ref_is_an_operation(curl):
     assert {name for name in dir(repertory.Ref) if name[0] != "_"} <= operations
 
 
+@pytest.mark.slow
 def test_every_operation_answers_as_the_openapi_document_says(curl, shop):
     document, used = curl.ok("openapi.json"), set()
     validate(document)

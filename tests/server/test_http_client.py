@@ -29,7 +29,10 @@ def test_without_definitions_an_output_is_json_data(url, monkeypatch):
         assert connection.ref("pricer/1").ask("?").get(WAIT).output == {"cents": 5}
 
 
-@pytest.mark.parametrize("url", ["", "localhost:8765", "ftp://127.0.0.1", "http://me:secret@127.0.0.1", None])
+@pytest.mark.parametrize(
+    "url",
+    ["", "localhost:8765", "ftp://127.0.0.1", "http://me:secret@127.0.0.1", "http://:secret@127.0.0.1", None],
+)
 def test_a_bad_url(url):
     with pytest.raises(errors.InputError) as error:
         repertory.connect(url)

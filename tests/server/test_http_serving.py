@@ -95,6 +95,7 @@ def test_a_listening_client_does_not_hold_up_a_hosts_own_uvicorn(tmp_path):
         assert process.communicate(timeout=WAIT)[0] == "closed\n"
 
 
+@pytest.mark.slow
 def test_the_inspector_reads_beside_the_owner(tmp_path, shop):
     code = "serve_inspector(sys.argv[1] + '/store', port=0)"
     with (

@@ -72,7 +72,9 @@ def test_the_inbox_rejects_and_resolves(page, system):
     page.get_by_label("Its result or error").fill('{"parcel": 9007199254740993}')
     button(page, "Reject").click()  # the list was redrawn meanwhile, and kept the reason
     expect(button(page, "Reject")).to_have_count(0)
-    button(page, "It succeeded").click()
+    with page.expect_request("**/resolve*") as sent:
+        button(page, "It succeeded").click()
+    assert sent.value.post_data_json["round"] == 1
     expect(page.get_by_text("Nothing waits for you")).to_be_visible()
     assert "too much" in rejected.result(first.execution_id).get(WAIT).output
     assert "9007199254740993" in resolved.result(second.execution_id).get(WAIT).output

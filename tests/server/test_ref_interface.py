@@ -59,6 +59,7 @@ def test_await_from_any_loop(ref):
     assert streamed[-1].result.output == "echo hi"
 
 
+@pytest.mark.slow
 def test_one_threads_messages_stay_in_order(ref):
     sends = [ref.tell] * 30 + [ref.ask] * 9 + [ref.stream]
     for n in range(299):
