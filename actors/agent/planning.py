@@ -116,7 +116,7 @@ class Planner:
             required = required | {(ADDED, at) for at, item in enumerate(draft.added) if item.required}
         whole = self._only_choice(draft, shelves, allowed - setup.tokens)
         needed = 0
-        for shelf, at in required:
+        for shelf, at in sorted(required, reverse=True):  # a set's order would vary the reads
             needed += shelves.tokens(shelf, at, at + 1)
         if whole is not None:
             return self._prepared(draft, shelves, setup, whole, needed, allowed)
