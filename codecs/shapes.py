@@ -12,7 +12,7 @@ from repertory.codecs.values import plain
 
 
 class Shape:
-    def __init__(self, hint: Any, what: str) -> None:
+    def __init__(self, hint: Any, what: str, dumped: bool = True) -> None:
         self.hint = hint
         self._adapter: Any = None
         try:
@@ -24,6 +24,8 @@ class Shape:
         except Exception as error:
             raise DefinitionError(f"{what} has a type that JSON cannot describe, {hint!r}: {error}") from None
         self.schema: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(_unwrap(schema)))
+        if dumped and b'"writeOnly":true' in msgspec.json.encode(self.schema):  # how Pydantic marks one
+            raise DefinitionError(f"{what} holds a secret, which would be stored as asterisks; use deps")
         if typing.get_origin(hint) is Annotated and (
             notes := [n for n in hint.__metadata__ if type(n) is str]
         ):

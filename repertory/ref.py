@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from repertory.actors.agent.history import items_from
 from repertory.actors.agent.knowledge import knowledge_item
-from repertory.actors.definition import Output
+from repertory.actors.definition import Definition, Output
 from repertory.codecs import commands, lifecycle
 from repertory.codecs.addresses import CHILD, check_address, check_id
 from repertory.codecs.commands import Decide, IfBusy, Outcome, Overview, Submit, Verdict
@@ -42,6 +42,14 @@ class ActorStatus(msgspec.Struct, frozen=True):
     scheduled: dict[str, float]
     """Delayed messages: execution id, and when it is due."""
     closed: bool
+
+
+def address_of(where: str | Definition[Any], identity: str | None) -> str:
+    if isinstance(where, Definition):
+        return f"{where.name}/{'' if identity is None else identity}"
+    if identity is not None:
+        raise InputError(f"write one address, {f'{where}/{identity}'!r:.80}, or give a definition and an id")
+    return where
 
 
 class Ref(Generic[Output]):

@@ -22,7 +22,7 @@ from repertory.codecs.errors import ClosedError, DefinitionError, OwnershipError
 from repertory.codecs.record import Record
 from repertory.codecs.values import seconds
 from repertory.persistence import Persistence
-from repertory.ref import Ref
+from repertory.ref import Ref, address_of
 from repertory.result import Result
 from repertory.runtime.effects import Effect, run_callback
 from repertory.runtime.feeds import Feed
@@ -64,6 +64,8 @@ class ActorSystem:
         resume: bool = True,
         telemetry: "Telemetry | None" = None,
     ) -> None:
+        if isinstance(store, list | tuple | Definition):
+            raise DefinitionError('the store comes first: ActorSystem("./data", definitions)')
         self.definitions = gather([definitions] if isinstance(definitions, Definition) else definitions)
         self._services = Services(
             self.definitions,
@@ -88,9 +90,9 @@ class ActorSystem:
     def ref(self, address: str, /) -> Ref[Any]: ...
     @overload
     def ref(self, definition: Definition[T], identity: str, /) -> Ref[T]: ...
-    def ref(self, where: str | Definition[Any], identity: str = "", /) -> Ref[Any]:
+    def ref(self, where: str | Definition[Any], identity: str | None = None, /) -> Ref[Any]:
         """`ref("support/alice")`; or `ref(support, "alice")`, which gives a type checker the output type."""
-        return Ref(self, f"{where.name}/{identity}" if isinstance(where, Definition) else where)
+        return Ref(self, address_of(where, identity))
 
     # Opening and closing
 

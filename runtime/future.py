@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import pykka
 
@@ -101,6 +101,9 @@ class Future(pykka.Future[T]):
         if not self._done:
             yield from self.settled().__await__()
         return self.get()
+
+    def __iter__(self) -> NoReturn:  # pykka's would yield one None
+        raise TypeError("this is a Future; call .get() or await it first")
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until it is settled, without raising its error."""

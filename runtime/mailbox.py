@@ -25,6 +25,7 @@ class Letter(msgspec.Struct):
     context: Context | None = None
     effect: "Effect | None" = None  # the effect whose result this is
     fresh: bool = False  # its sender has just made up its id, so it repeats nothing
+    deadlock: Exception | None = None  # its answer if it would have to wait
 
 
 class Mailbox:

@@ -8,9 +8,10 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
 
-from repertory.codecs.commands import Create, Mail, Notice, Submit
+from repertory.codecs.commands import Create, Mail, Notice, Submit, Watch
 from repertory.codecs.errors import (
     ClosedError,
+    DeadlockError,
     InputError,
     OverloadedError,
     OwnershipError,
@@ -139,10 +140,15 @@ class Shell:
                 raise self.stopped.failure().error()
             caller = letter.context.get(CALLER) if letter.context is not None else None
             inside = caller is not None and caller[0] in self.running
-            if caller is not None and inside and letter.follow:
-                self.waits.add(caller[1], address, letter.future)
-            for remote in waiting if letter.follow else ():
-                self.waits.add((remote,), address, letter.future)
+            try:
+                if caller is not None and inside and letter.follow:
+                    self.waits.add(caller[1], address, letter.future)
+                for remote in waiting if letter.follow else ():
+                    self.waits.add((remote,), address, letter.future)
+            except DeadlockError as cycle:
+                if type(letter.message) is not Watch:
+                    raise
+                letter.deadlock = cycle  # an execution that has ended can still be read
             if type(letter.message) in (Submit, Create):
                 self._admit(address, letter, inside or bool(waiting))
             else:

@@ -103,7 +103,9 @@ class Step(Generic[S]):
 
     def wait(self, topic: str) -> None:
         """Leave the message being decided unanswered until `topic` is settled."""
-        if self.letter.future is not None:
+        if self.letter.deadlock is not None:
+            self.reply(self.letter.deadlock)
+        elif self.letter.future is not None:
             self.waiters[topic] = (*self.waiters.get(topic, ()), self.letter.future)
 
     def settle(self, topic: str, value: Any) -> None:

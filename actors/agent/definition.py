@@ -68,6 +68,8 @@ class Agent(Definition[Output]):
                 raise DefinitionError(f"{limit} of {self.name} must be a positive integer, not {value!r}")
         if not isinstance(self.instructions, str) and not callable(self.instructions):
             raise DefinitionError(f"the instructions of {self.name} must be text or a function")
+        if not hasattr(self.tools, "__iter__"):
+            raise DefinitionError(f"the tools of {self.name} must be a list, not {self.tools!r:.80}")
         object.__setattr__(self, "version", str(self.version))
         object.__setattr__(self, "settings", plain(dict(self.settings), f"the settings of {self.name}"))
         object.__setattr__(self, "tools", tuple(map(_as_tool, self.tools)))

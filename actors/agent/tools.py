@@ -12,6 +12,7 @@ import msgspec
 
 from repertory.actors.calls import Operation, ToolContext
 from repertory.actors.filters import Filter
+from repertory.actors.signatures import hint_of, parameters_of
 from repertory.actors.state import CallState
 from repertory.codecs.addresses import check_name
 from repertory.codecs.errors import DefinitionError, InputError
@@ -116,7 +117,7 @@ class FunctionTool(Tool):
         self._defaults: dict[str, Any] = {}
         self._factories: dict[str, Callable[[], Any]] = {}
         fixed = function.keywords if isinstance(function, partial) else {}
-        for parameter in _parameters(function):
+        for parameter in parameters_of(function):
             if not _is_context(parameter) and parameter.name not in fixed:
                 self._add(name, parameter)
         super().__init__(function, self._schema(notes), **options)
@@ -149,15 +150,17 @@ class FunctionTool(Tool):
 
     def _add(self, tool_name: str, parameter: inspect.Parameter) -> None:
         name, default = parameter.name, parameter.default
-        if name == "self" or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        if name == "self":
+            raise DefinitionError(f"{tool_name} is a method; bind it first: tool(instance.{tool_name}, ...)")
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise DefinitionError(f"a model cannot fill parameter {parameter} of {tool_name}; name each one")
-        hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+        hint = hint_of(parameter, tool_name)
         if type(default).__name__ == "FieldInfo":  # written as `cents: int = Field(gt=0)`
             hint = Annotated[hint, default]
             if default.default_factory is not None:
                 self._factories[name] = default.default_factory
             default = parameter.empty if default.is_required() else default.get_default()
-        self._shapes[name] = Shape(hint, f"parameter {name} of {tool_name}")
+        self._shapes[name] = Shape(hint, f"parameter {name} of {tool_name}", dumped=False)
         if default is parameter.empty:
             self._required.append(name)
         elif name not in self._factories:
@@ -181,7 +184,7 @@ class FunctionTool(Tool):
     def _wants(self, function: Callable[..., Any]) -> tuple[str, list[str]]:
         """The name under which `function` takes the context, and the arguments that it takes."""
         context, names = "", []
-        for parameter in _parameters(function):
+        for parameter in parameters_of(function):
             if parameter.kind is parameter.VAR_KEYWORD:
                 names = list(self._shapes)
             elif _is_context(parameter):
@@ -232,13 +235,6 @@ def redacted(text: str, hidden: Collection[str]) -> dict[str, Any]:
 
 def _names(names: Collection[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function, eval_str=True).parameters.values())
-    except (NameError, ValueError) as error:
-        raise DefinitionError(f"the signature of {function!r} cannot be read: {error}") from None
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

@@ -25,10 +25,6 @@ class Fields:
         self._is_pydantic = hasattr(kind, "model_fields")
         self._renames = any(name != encoded for name, encoded in self._encoded.items())
         self._shape = Shape(kind, "a workflow's state")
-        if b'"writeOnly":true' in msgspec.json.encode(self._shape.schema):  # how Pydantic marks one
-            raise DefinitionError(
-                f"{kind.__name__} holds a secret, which would be stored as asterisks; use deps"
-            )
         self._append, self._merge = self.known(append), self.known(merge)
         if both := self._append & self._merge:
             raise DefinitionError(f"field {min(both)!r} cannot be in both append= and merge=")

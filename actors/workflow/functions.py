@@ -1,6 +1,5 @@
 """Users' functions in a workflow: actions, which run as effects, and quick ones, which run inline."""
 
-import inspect
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -8,6 +7,7 @@ from types import CoroutineType, GeneratorType
 from typing import Any, TypedDict, Unpack
 
 from repertory.actors.calls import Operation, ToolContext
+from repertory.actors.signatures import hint_of, parameters_of
 from repertory.actors.state import CallState
 from repertory.actors.workflow.fields import Fields
 from repertory.codecs.errors import CallbackError, DefinitionError, RepertoryError, StoreError, describe
@@ -48,10 +48,10 @@ class Function:
         self._keyword = ""
         self._extra = ""
         places = [1, 0] if extra else [0]
-        for parameter in _parameters(function):
+        for parameter in parameters_of(function):
             positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
             required = parameter.default is parameter.empty
-            if parameter.name == "ctx" or parameter.annotation in (ToolContext, "ToolContext"):
+            if parameter.name == "ctx" or parameter.annotation is ToolContext:
                 if positional and required:
                     self._order.append(2)
                 else:
@@ -66,9 +66,8 @@ class Function:
 
     def extra_hint(self) -> Any:
         """The annotation of the parameter that takes the extra value."""
-        parameters = _parameters(self.function, evaluate=True) if self._extra else []
-        hints = [each.annotation for each in parameters if each.name == self._extra]
-        return hints[0] if hints and hints[0] is not inspect.Parameter.empty else Any
+        extras = [each for each in parameters_of(self.function) if each.name == self._extra]
+        return hint_of(extras[0], self.what) if extras else Any
 
     def bind(self, state: Any, extra: Any, ctx: ToolContext | None) -> Callable[[], Any]:
         values = (state, extra, ctx)
@@ -140,10 +139,3 @@ def check_count(value: Any, what: str, least: int = 1) -> int:
     if type(value) is not int or value < least:
         raise DefinitionError(f"{what} must be an integer, {least} or more, not {value!r:.80}")
     return value
-
-
-def _parameters(function: Callable[..., Any], evaluate: bool = False) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function, eval_str=evaluate).parameters.values())
-    except (NameError, ValueError) as error:
-        raise DefinitionError(f"the signature of {function!r} cannot be read: {error}") from None
