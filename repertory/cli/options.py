@@ -90,6 +90,8 @@ def opened(app: str, token: str | None) -> Iterator[Any]:
         with repertory.connect(app, token=token) as connection:
             yield connection
         return
+    if re.fullmatch(r".+:\d+/?", app):
+        raise InputError(f"a server's URL needs its scheme: http://{app}")
     host = system(app)
     host._resume = False
     try:

@@ -22,7 +22,7 @@ from repertory.codecs.messages import File
 from repertory.codecs.record import Record
 from repertory.codecs.values import plain
 from repertory.queries.views import AddressInfo
-from repertory.ref import Ref
+from repertory.ref import Ref, address_of
 from repertory.runtime.feeds import Feed
 from repertory.runtime.future import Future
 
@@ -70,11 +70,10 @@ class Connection:
     def ref(self, address: str, /) -> Ref[Any]: ...
     @overload
     def ref(self, definition: Definition[T], identity: str, /) -> Ref[T]: ...
-    def ref(self, where: str | Definition[Any], identity: str = "", /) -> Ref[Any]:
+    def ref(self, where: str | Definition[Any], identity: str | None = None, /) -> Ref[Any]:
         if isinstance(where, Definition):
             self.definitions.setdefault(where.name, where)
-            return RemoteRef(self, f"{where.name}/{identity}")
-        return RemoteRef(self, where)
+        return RemoteRef(self, address_of(where, identity))
 
     def close(self) -> None:
         """Send what is queued, and stop waiting for executions. They go on at the server."""

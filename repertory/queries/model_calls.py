@@ -45,7 +45,9 @@ def find(reader: Reader, address: str, position: int | None) -> JournalEntry:
         among = entries(reader, address, max(position, 0), position + 1)
     for entry in manifests(among):
         return entry
-    raise NotFoundError(f"{address} has no model call" + ("" if position is None else f" at {position}"))
+    if position is not None:
+        raise NotFoundError(f"{address} has no model call at {position}")
+    raise NotFoundError(f"{address} has no model call; a workflow's or a runner's are at its children")
 
 
 def describe(reader: Reader, address: str, entry: JournalEntry) -> tuple[ModelCallInfo, str]:
