@@ -86,7 +86,7 @@ class Process(ActorSystem):
 
     def _opened(self, shell: Shell) -> None:
         self.shell = shell
-        shell.running = _Running(self._watch)  # type: ignore[assignment]
+        shell.running, shell._queries = _InOrder(self._watch), _InOrder()  # type: ignore[assignment]
         shell.feeds.observers.append(self.sim.ledger.released)
         self.deliver, shell.route = shell.route, self._route
         super()._opened(shell)
@@ -297,11 +297,11 @@ class _Model(Model):
         return await ScriptedModel([sim.scripted[call_id]]).complete(request)
 
 
-class _Running(MutableSet[Effect]):
-    """The shell's running effects, in order: a `set` iterates by memory address, which no seed fixes."""
+class _InOrder(MutableSet[Any]):
+    """For the shell's sets of objects: a `set` iterates by memory address, which no seed fixes."""
 
-    def __init__(self, on_start: Callable[[Effect], None]) -> None:
-        self._on_start = on_start
+    def __init__(self, on_add: Callable[[Any], None] = lambda item: None) -> None:
+        self._on_add = on_add
         self._items: dict[object, None] = {}
 
     def __contains__(self, item: object) -> bool:
@@ -313,9 +313,9 @@ class _Running(MutableSet[Effect]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def add(self, value: Effect) -> None:
+    def add(self, value: Any) -> None:
         self._items[value] = None
-        self._on_start(value)
+        self._on_add(value)
 
-    def discard(self, value: Effect) -> None:
+    def discard(self, value: Any) -> None:
         self._items.pop(value, None)

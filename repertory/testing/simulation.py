@@ -249,7 +249,8 @@ class Simulation:
         error = record.exc_info[1] if record.exc_info else None
         if error is not None and "threw" in str(record.msg):
             self._failed_with(ledger.THREW, error)
-        self.story.note("log: {}", record.getMessage().partition("\n")[0])
+        if record.module != "blocking":  # it reads the real clock
+            self.story.note("log: {}", record.getMessage().partition("\n")[0])
         return False
 
     # Driving it

@@ -143,3 +143,8 @@ def test_work_that_is_not_resumed(monkeypatch):
 def test_a_slot_that_is_never_freed(monkeypatch):
     monkeypatch.setattr(Pool, "release", lambda pool: None)
     assert caught_by(crash_everywhere, scenario_a_gated_refund) == ledger.LEAK
+
+
+def test_an_actor_that_throws(monkeypatch):
+    monkeypatch.setattr(tool_calls, "result_messages", lambda *arguments: 1 / 0)
+    assert caught_by(crash_everywhere, scenario_a_gated_refund) == ledger.THREW

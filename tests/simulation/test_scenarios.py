@@ -145,6 +145,23 @@ def test_a_result_that_is_being_filtered_when_its_execution_is_cancelled_is_kept
     simulate(scenario, 2, faults=[])
 
 
+def test_a_commit_that_stays_in_doubt_tells_its_caller_and_is_taken_up_if_it_landed():
+    answered = set()
+
+    async def scenario(sim):
+        await sim.open([Agent("echo", FunctionModel(echo))])
+        ref = sim.ref("echo/a", retries=False)
+        await ref.ask("one")
+        sim.outage(60, of="store")
+        with pytest.raises(errors.StoreError, match="may or may not"):
+            await ref.tell("two")
+        await asyncio.sleep(70)
+        answered.add(tuple(message.text for message in await ref.transcript()))
+
+    simulate(scenario, 8, faults=[])
+    assert answered == {("one", "one"), ("one", "one", "two", "two")}
+
+
 def test_a_stream_misses_no_event_across_a_crash():
     async def scenario(sim):
         await sim.open([Agent("echo", FunctionModel(echo))])
