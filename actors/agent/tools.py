@@ -136,7 +136,8 @@ class FunctionTool(Tool):
             try:
                 parsed[name] = self._shapes[name].load(value)
             except InputError as error:
-                raise InputError(f"{name}: {error}") from None
+                why = "it does not fit its schema" if name in self.redact else error  # which may quote it
+                raise InputError(f"{name}: {why}") from None
         if missing := [name for name in self._required if name not in given]:
             raise InputError(f"missing: {', '.join(missing)}")
         return parsed
