@@ -309,7 +309,8 @@ def _reconcile(
             result = CallEnded(ctx.idempotency_key, error=clean_text(str(error)))
         except BaseException as error:
             effect.raise_if_interrupted(error)
-            return still_unknown(f"reconcile raised {describe(error)}")
+            raised = CallEnded(ctx.idempotency_key, error=f"reconcile raised {describe(error)}")
+            return still_unknown((await screen(raised) if screen else raised).error or "reconcile raised")
         else:
             if found is None:
                 return still_unknown("reconcile returned None, not a result or NOT_PERFORMED")

@@ -1,5 +1,6 @@
 """Filters change or block text before it is stored."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,13 +33,20 @@ async def filtered(world: World, filters: Sequence[Filter], text: str) -> str:
             text = await run_callback(world, each, text)
         except FilteredError:
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+                raise
             # The exception's own message may quote the text that was to be kept off the disk.
             raise CallbackError(f"filter {name} raised {type(error).__name__}") from error
         if not isinstance(text, str):
             raise CallbackError(f"filter {name} returned {type(text).__name__}; return the text to keep")
     kept: str = plain(text, "a filter's text")
     return kept
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is None or bool(task.cancelling())
 
 
 def screening(

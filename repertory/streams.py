@@ -37,6 +37,11 @@ def _tool_result(address: str, execution_id: str, fact: facts.CallEnded) -> list
     return [ToolResult(address, execution_id, fact.call_id, builtins_of(fact.value), error)]
 
 
+def _gated(address: str, execution_id: str, fact: facts.CallGated) -> list[Event]:
+    pending = replace(fact.pending, arguments=builtins_of(fact.pending.arguments))
+    return [ApprovalNeeded(address, execution_id, pending)]
+
+
 def _decided(address: str, execution_id: str, fact: facts.Decided) -> list[Event]:
     decision = fact.decision
     if fact.request or decision.verdict in ("approved", "not_performed"):
@@ -48,9 +53,7 @@ def _decided(address: str, execution_id: str, fact: facts.Decided) -> list[Event
 _EVENTS: dict[type, Callable[[str, str, Any], list[Event]]] = {
     facts.CallEnded: _tool_result,
     facts.Decided: _decided,
-    facts.CallGated: lambda address, execution_id, fact: [
-        ApprovalNeeded(address, execution_id, fact.pending)
-    ],
+    facts.CallGated: _gated,
     **{fact: events for kind in KINDS.values() for fact, events in kind.events.items()},
 }
 

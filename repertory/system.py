@@ -122,7 +122,8 @@ class ActorSystem:
     def close(self, grace: float | timedelta | None = None) -> Future[None]:
         """Take no new message, give running tools `grace` seconds, and release the store.
 
-        A system on its own thread has closed when this returns. On the host's loop, await it.
+        A system on its own thread has closed when this returns, unless one of its own tools or callbacks
+        is the caller. On the host's loop, await it.
         """
         shell, closed = self._shell, self._closed
         if shell is None or closed is None or self._pid != os.getpid():
@@ -130,9 +131,11 @@ class ActorSystem:
             closed.set()
             return closed
         allowed = self._grace if grace is None else seconds(grace, "grace") or 0.0
+        caller = threading.current_thread()
+        waits = self._thread not in (None, caller) and not shell.world.owns(caller)
         with contextlib.suppress(ClosedError):
             self._on_loop(self._begin_closing, shell, allowed)
-        if self._thread is not None and self._thread is not threading.current_thread():
+        if self._thread is not None and waits:
             atexit.unregister(self.close)
             closed.get()
             self._thread.join(timeout=2)

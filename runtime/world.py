@@ -58,6 +58,9 @@ class World:
             raise error
         return value
 
+    def owns(self, thread: threading.Thread) -> bool:
+        return any(thread in workers.threads for workers in self._lanes.values())
+
     def close(self) -> None:
         for workers in self._lanes.values():
             workers.close()
@@ -69,22 +72,23 @@ class _Workers:
     def __init__(self, name: str, limit: int | None) -> None:
         self._name = name
         self._limit = limit
-        self._threads = 0
+        self.threads: list[threading.Thread] = []
         self._jobs_out = 0  # counted on the loop alone
         self._jobs: SimpleQueue[tuple[asyncio.AbstractEventLoop, Callable[[], Any], Done] | None]
         self._jobs = SimpleQueue()
 
     def submit(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Any], done: Done) -> None:
-        if self._jobs_out >= self._threads and self._threads != self._limit:
-            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-            self._threads += 1
+        if self._jobs_out >= len(self.threads) and len(self.threads) != self._limit:
+            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            thread.start()
+            self.threads.append(thread)
         self._jobs_out += 1
         self._jobs.put((loop, work, done))
 
     def close(self) -> None:
-        for _ in range(self._threads):
+        for _ in self.threads:
             self._jobs.put(None)
-        self._threads = 0
+        self.threads = []
 
     def _serve(self) -> None:
         while self._run(self._jobs.get()):

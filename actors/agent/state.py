@@ -77,13 +77,15 @@ def _grow(state: AgentState, shelf: str) -> int:
 
 
 def _started(state: AgentState, fact: Started) -> None:
-    failed, last = state.failed, state.turn
+    failed = state.failed
     shared.APPLIERS[Started](state, fact)
-    resumes = failed is not None and failed.id == state.execution.submit.resumes
-    state.turn = Turn(last.input_at, last.exchange_at) if resumes else Turn()
+    if failed is not None and failed.id == state.execution.submit.resumes:  # its parent was retried
+        _resume(state, fact)
+    else:
+        state.turn = Turn()
 
 
-def _retried(state: AgentState, fact: Retried) -> None:
+def _resume(state: AgentState, fact: Retried | Started) -> None:
     state.turn = Turn(state.turn.input_at, state.turn.exchange_at, had_last_word=state.turn.had_last_word)
 
 
@@ -182,7 +184,7 @@ def _child_ended(state: AgentState, fact: ChildEnded) -> None:
 APPLIERS: dict[type, Applier] = {
     **shared.APPLIERS,
     Started: _started,
-    Retried: shared.extend(Retried, _retried),
+    Retried: shared.extend(Retried, _resume),
     ChildEnded: shared.extend(ChildEnded, _child_ended),
     facts.InputEntered: _input_entered,
     Manifest: _manifest,
