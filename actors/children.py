@@ -1,5 +1,6 @@
 """Asking another actor and following it, through the outbox alone. Nothing here blocks."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,10 +9,12 @@ from msgspec.structs import replace
 from repertory.actors.state import RUNNING, Child, ExecutionsState, S, combine
 from repertory.codecs.addresses import child_address, short_hash
 from repertory.codecs.commands import Cancel, Outcome, Parent, Pending, Report, Standing, Submit
-from repertory.codecs.errors import Failure
+from repertory.codecs.errors import Failure, NotFoundError
 from repertory.codecs.facts import ChildAsked, ChildEnded, ChildStood
 from repertory.runtime import outbox
 from repertory.runtime.step import Step
+
+log = logging.getLogger("repertory")
 
 MAX_DEPTH = 16
 
@@ -52,12 +55,32 @@ def on_report(step: Step[S], report: Report) -> None:
         step.emit(ChildStood(report.request, report.position, report.outcome.standing, report.outcome.usage))
 
 
-def on_refused(step: Step[S], submit: Submit, refusal: Failure) -> None:
-    assert submit.parent is not None
-    child = _open_child(step.state, submit.parent.request, submit.execution_id)
-    if child is not None:
+def on_receipt(step: Step[S], receipt: outbox.Receipt) -> None:
+    """Take any receipt. A child that cannot take its mail cannot report either, so this stands in for it."""
+    mail, refusal = step.state.outbox[receipt.to][0], receipt.refusal
+    request = mail.parent.request if type(mail) is Submit and mail.parent else ""
+    child = _open_child(step.state, request, mail.execution_id) if type(mail) is Submit else None
+    if child is not None and refusal is not None and refusal.code == NotFoundError.code:
+        receipt = replace(receipt, try_again=True)  # a rollback may bring its definition back
+    outbox.on_receipt(step, receipt)
+    if receipt.try_again:
+        if refusal is not None:
+            _block(step, receipt.to, refusal)
+    elif child is None:
+        if refusal is not None and type(mail) is Submit and not request:
+            log.error("%s refused a message from %s: %s", receipt.to, step.address, refusal.message)
+    elif refusal is not None:
         outcome = Outcome(child.address, child.execution_id, Standing("failed"), failure=refusal)
-        step.emit(ChildEnded(submit.parent.request, outcome))
+        step.emit(ChildEnded(request, outcome))
+    elif not child.position and child.standing != RUNNING:  # it was blocked, and has yet to report
+        step.emit(ChildStood(request, 0, RUNNING))
+
+
+def _block(step: Step[S], address: str, cause: Failure) -> None:
+    blocked = Standing("blocked", f"{address} takes no message: {cause.message}")
+    for request, child in step.state.current.children.items() if step.state.current else ():
+        if child.address == address and child.standing != blocked:
+            step.emit(ChildStood(request, child.position, blocked, child.usage))
 
 
 def cancel_all(step: Step[S]) -> None:

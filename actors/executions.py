@@ -3,7 +3,6 @@
 A kind subclasses `Executions` and writes `work`, which moves the current execution on.
 """
 
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -24,8 +23,6 @@ from repertory.codecs.values import canonical_json, digest
 from repertory.runtime import outbox
 from repertory.runtime.behaviour import Behaviour
 from repertory.runtime.step import Step
-
-log = logging.getLogger("repertory")
 
 D = TypeVar("D", bound=Definition[Any])
 Handler = Callable[[Any, Step[Any], Any], None]
@@ -387,16 +384,6 @@ class Executions(Behaviour[S], Generic[S, D]):
         self._require_definition(step)
         step.wait(_OVERVIEW)
 
-    def _receipt(self, step: Step[S], receipt: outbox.Receipt) -> None:
-        refused = outbox.on_receipt(step, receipt)
-        if type(refused) is Submit and receipt.refusal is not None:
-            if refused.parent is not None:
-                children.on_refused(step, refused, receipt.refusal)
-            else:
-                log.error(
-                    "%s refused a message from %s: %s", receipt.to, step.address, receipt.refusal.message
-                )
-
     handlers: ClassVar[Mapping[type, Handler]] = {
         Submit: _submit,
         commands.Watch: lambda self, step, watch: self.join(step, watch.execution_id),
@@ -407,7 +394,7 @@ class Executions(Behaviour[S], Generic[S, D]):
         commands.Decide: _decide,
         commands.Report: lambda self, step, report: children.on_report(step, report),
         calls.Finished: lambda self, step, finished: calls.on_finished(step, finished),
-        outbox.Receipt: _receipt,
+        outbox.Receipt: lambda self, step, receipt: children.on_receipt(step, receipt),
     }
 
 

@@ -10,7 +10,15 @@ from typing import Any
 import msgspec
 
 from repertory.codecs.commands import Delivered, Mail, Notice, Sent, Submit
-from repertory.codecs.errors import ClosedError, Failure, OverloadedError, RepertoryError, StoreError
+from repertory.codecs.errors import (
+    ClosedError,
+    CorruptError,
+    Failure,
+    FormatError,
+    OverloadedError,
+    RepertoryError,
+    StoreError,
+)
 from repertory.codecs.layout import Born
 from repertory.runtime.behaviour import Applier, State
 from repertory.runtime.effects import Effect
@@ -23,6 +31,8 @@ _PASSING = (StoreError, OverloadedError, ClosedError)
 
 
 class Receipt(msgspec.Struct):
+    """A refusal with `try_again` lasts until someone mends its cause, and the mail is kept."""
+
     to: str
     refusal: Failure | None = None
     try_again: bool = False
@@ -46,17 +56,14 @@ def deliver(step: Step[Any]) -> None:
         step.run(key, partial(_deliver, to, mail), lingers=True)
 
 
-def on_receipt(step: Step[Any], receipt: Receipt) -> Mail | None:
-    """Returns the mail if it was refused for good."""
+def on_receipt(step: Step[Any], receipt: Receipt) -> None:
     retries = step.actor.delivery_retries
     failures, _ = retries.pop(receipt.to, (0, 0.0))
     if receipt.try_again:
         delay = min(0.1 * 2 ** min(failures, 12), 60.0) * step.shell.world.random.uniform(0.5, 1)
         retries[receipt.to] = (failures + 1, step.now + delay)
-        return None
-    mail: Mail = step.state.outbox[receipt.to][0]
-    step.emit(Delivered(receipt.to, receipt.refusal))
-    return mail if receipt.refusal else None
+    else:
+        step.emit(Delivered(receipt.to, receipt.refusal))
 
 
 async def _deliver(to: str, mail: Mail, effect: Effect) -> Receipt:
@@ -72,6 +79,8 @@ async def _deliver(to: str, mail: Mail, effect: Effect) -> Receipt:
         return Receipt(to)
     try:
         await shell.route(to, mail)
+    except (CorruptError, FormatError) as damage:
+        return Receipt(to, damage.failure(), try_again=True)
     except _PASSING:
         return Receipt(to, try_again=True)
     except RepertoryError as refusal:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable
 from typing import Any
 
+from repertory.actors import children
 from repertory.actors.executions import Executions
 from repertory.actors.filters import screening
 from repertory.actors.workflow import signals, steps
@@ -130,7 +131,7 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
 
     def _receipt(self, step: Step[WorkflowState], receipt: outbox.Receipt) -> None:
         mail = step.state.outbox[receipt.to][0]
-        super()._receipt(step, receipt)
+        children.on_receipt(step, receipt)
         if type(mail) is Signal and not receipt.try_again:
             signals.on_receipt(step, receipt, mail)
 
