@@ -22,8 +22,8 @@ class _Job(msgspec.Struct, omit_defaults=True):
     def ask(self, texts: list[str]) -> Ask:
         left = iter(texts)
         if self.parts:
-            return Ask(self.to, [each or next(left) for each in self.parts])
-        return Ask(self.to, next(left, self.data))
+            return Ask(self.to, [each or next(left) for each in self.parts], filtered=True)
+        return Ask(self.to, next(left, self.data), filtered=bool(texts))
 
 
 class _State(msgspec.Struct):

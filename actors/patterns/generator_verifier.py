@@ -127,12 +127,12 @@ class GeneratorVerifier(Workflow[Verified]):
         )
 
         def ask_draft(state: _Cycles) -> Ask:
-            return Ask(
-                draft, draft_prompt(state.input, state.notes[-1] if state.notes else None), member="draft"
-            )
+            prompt = draft_prompt(state.input, state.notes[-1] if state.notes else None)
+            return Ask(draft, prompt, member="draft", filtered=True)
 
         def ask_review(state: _Cycles) -> Ask:
-            return Ask(review, review_prompt(state.input, state.output, state.citations), member="review")
+            prompt = review_prompt(state.input, state.output, state.citations)
+            return Ask(review, prompt, member="review", filtered=True)
 
         def settled(state: _Cycles) -> bool:
             return state.trusted or len(state.notes) >= max_iterations

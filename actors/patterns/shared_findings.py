@@ -93,7 +93,8 @@ class SharedFindings(Workflow[FindingsResult]):
         peer = self._peers[seat]
         unread = findings[state.read.get(peer.name, 0) :]
         others = [each for each in unread if each.agent != peer.name]
-        return Ask(peer, self._prompt(state.request, others, cycle), member=peer.name, tag=seat)
+        prompt = self._prompt(state.request, others, cycle)
+        return Ask(peer, prompt, member=peer.name, tag=seat, filtered=True)
 
     def _take_findings(self, state: _State, reply: Reply) -> list[Any]:
         output = plain(reply.output, f"the output of {reply.name}")
@@ -101,9 +102,8 @@ class SharedFindings(Workflow[FindingsResult]):
         new = [Finding(reply.name, each, state.cycle) for each in contents if each not in ("", None)]
         findings = [*state.findings, *new]
         updates = {"findings": new, "read": {reply.name: len(findings)}}
-        seat, cycle = (
-            (reply.tag + 1, state.cycle) if reply.tag + 1 < len(self._peers) else (0, state.cycle + 1)
-        )
+        seat = (reply.tag + 1) % len(self._peers)
+        cycle = state.cycle if seat else state.cycle + 1
         if guarded(f"until of {self.name}", lambda: self._until(list(findings))):
             return [{**updates, "stopped_by": "predicate"}]
         if cycle > self._max_cycles:

@@ -162,7 +162,7 @@ class Team(Workflow[TeamResult]):
             raise CallbackError(f"aggregate of {self.name} returned {type(message).__name__}, not text")
         if state.rounds >= self._max_rounds:
             message += "\n\nNo rounds are left. Give the final answer."
-        return Ask(self._coordinator, message, member="the coordinator")
+        return Ask(self._coordinator, message, member="the coordinator", filtered=not state.rounds)
 
     def _take_plan(self, state: _State, reply: Reply) -> dict[str, Any]:
         plan: TeamPlan = reply.output

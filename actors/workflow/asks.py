@@ -22,6 +22,8 @@ class Ask:
     """Asks with the same member go to one child, which keeps its history for this run. Others are fresh."""
     tag: Any = None
     """JSON data that comes back on the reply."""
+    filtered: bool = False
+    """It is made from the workflow's `filtered` fields, so the system's input filters do not run again."""
 
 
 class Reply:

@@ -124,5 +124,7 @@ def _asked(view: View, function: Inline, returned: Any, reply: int | None = None
 def _request(view: View, ask: Ask, depth: int) -> Request:
     to = view.services.definition(getattr(ask.to, "name", str(ask.to)))
     submit = guarded(f"the input of {to.name}", partial(to.submit, ask.message))
+    if ask.filtered and "" in view.step.state.execution.submit.screened:
+        submit = replace(submit, screened=("",))
     tag = None if ask.tag is None else plain(ask.tag, "the tag of an Ask")
     return Request(to.name, submit, plain(str(ask.member), "a member"), tag, depth)
