@@ -22,6 +22,7 @@ UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 _LARGE_RECORD = 4096
 _LARGE_CONTENT = 2048
+_MANY_MEMBERS = 16
 _TEXT, _BYTES = 1, 2
 
 # The checksum, and then the format, come first in every format.
@@ -82,12 +83,14 @@ def _decoder(known_types: int) -> "Decoder[Any]":
     return Decoder(any_record())
 
 
-def _move_to_blobs(value: Any, blobs: dict[str, bytes]) -> Any:
+def _move_to_blobs(value: Any, blobs: dict[str, bytes], among: int = 1) -> Any:
+    if among > _MANY_MEMBERS and len(_encode(value)) < _LARGE_CONTENT:
+        return value  # one of many is likely small, and encoding it is quicker than walking it
     kind = type(value)
     if kind is dict:
-        return {key: _move_to_blobs(item, blobs) for key, item in value.items()}
+        return {key: _move_to_blobs(item, blobs, len(value)) for key, item in value.items()}
     if kind is list or kind is tuple:
-        return [_move_to_blobs(item, blobs) for item in value]
+        return [_move_to_blobs(item, blobs, len(value)) for item in value]
     if (kind is str or kind is bytes) and len(value) >= _LARGE_CONTENT:
         content = value.encode() if kind is str else value
         name = digest(content)

@@ -1,6 +1,7 @@
 """Users' values as plain JSON data, so that a live run and its replay see the same thing."""
 
 import hashlib
+import json
 import math
 from datetime import timedelta
 from typing import Any
@@ -31,7 +32,8 @@ def plain(value: Any, what: str) -> Any:
         return value  # even if every character were escaped, it would fit
     try:
         lowered = value if type(value) is str else msgspec.to_builtins(value, enc_hook=_lower)
-        encoded = msgspec.json.encode(_checked(lowered, what, 0))
+        _check(lowered, what)
+        encoded = _encode(lowered)
     except RecursionError:
         raise LimitError(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
     except TypeError as error:
@@ -41,21 +43,31 @@ def plain(value: Any, what: str) -> Any:
     return msgspec.json.decode(encoded)
 
 
-def _checked(item: Any, what: str, depth: int) -> Any:
-    if isinstance(item, str):
-        return clean_text(item)
-    if isinstance(item, int):
-        if not -(2**63) <= item < 2**64:
-            raise LimitError(f"{what} holds an integer of more than 64 bits; pass it as a string")
-    elif isinstance(item, (dict, list, tuple)):
-        if depth >= MAX_DEPTH:
-            raise LimitError(f"{what} is nested more than {MAX_DEPTH} levels deep")
-        if isinstance(item, dict):
-            return {_checked(key, what, 0): _checked(entry, what, depth + 1) for key, entry in item.items()}
-        return [_checked(entry, what, depth + 1) for entry in item]
-    elif isinstance(item, float) and not math.isfinite(item):
-        raise InputError(f"{what} holds {item}, which JSON cannot carry")
-    return item
+def _check(value: Any, what: str) -> None:
+    """Level by level, since a call for each item would cost more than all the rest of `plain`."""
+    level, depth = [value], 0
+    while level:
+        inner: list[Any] = []
+        for item in level:
+            kind = type(item)
+            if kind is str:
+                continue
+            if kind is dict or kind is list or kind is tuple:
+                if depth >= MAX_DEPTH:
+                    raise LimitError(f"{what} is nested more than {MAX_DEPTH} levels deep")
+                inner += item.values() if kind is dict else item
+            elif kind is int and not -(2**63) <= item < 2**64:
+                raise LimitError(f"{what} holds an integer of more than 64 bits; pass it as a string")
+            elif kind is float and not math.isfinite(item):
+                raise InputError(f"{what} holds {item}, which JSON cannot carry")
+        level, depth = inner, depth + 1
+
+
+def _encode(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # a lone surrogate
+        return clean_text(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
 
 
 def seconds(duration: float | timedelta | None, what: str) -> float | None:
