@@ -1,8 +1,9 @@
 """`Team`: a coordinator hands out rounds of tasks to a pool of workers, and then answers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
+from itertools import islice
 from typing import Any, Literal
 
 import msgspec
@@ -12,7 +13,9 @@ from repertory.actors.definition import Definition, gather
 from repertory.actors.patterns.answers import Answer, as_text, members, request_field
 from repertory.actors.workflow.asks import Ask, Reply
 from repertory.actors.workflow.definition import Workflow
+from repertory.actors.workflow.fields import Fields
 from repertory.actors.workflow.functions import check_count
+from repertory.codecs.envelope import builtins_of
 from repertory.codecs.errors import CallbackError, DefinitionError, ExecutionLimitError
 from repertory.codecs.workflow import END
 
@@ -62,13 +65,24 @@ class TeamResult(msgspec.Struct, frozen=True):
 
 class _State(msgspec.Struct):
     request: str
-    tasks: list[Task] = []
-    assigned: dict[int, str] = {}  # task number: worker
-    outcomes: list[TaskOutcome] = []  # as they came
+    tasks: list[dict[str, Any]] = []
+    assigned: dict[str, str] = {}  # task number: worker
+    oldest: int = 1  # every task before this one is assigned
+    busy: list[str] = []
+    outcomes: list[dict[str, Any]] = []  # as they came
     reported: int = 0  # how many of them the coordinator has been told of
     rounds: int = 0
     complaint: str = ""  # why the last plan was refused
     answer: str = ""
+
+
+class _Fields(Fields):
+    """What grows with each task is lent as it is stored. A copy at every reply would cost their square."""
+
+    def load(self, fields: dict[str, Any]) -> Any:
+        lent = {name: fields[name] for name in ("tasks", "assigned", "outcomes") if name in fields}
+        rest = {name: value for name, value in fields.items() if name not in lent}
+        return msgspec.structs.replace(super().load(rest), **lent)
 
 
 Schedule = Callable[[str, Sequence[Task]], Task | None]
@@ -120,12 +134,11 @@ class Team(Workflow[TeamResult]):
             _State,
             input=request_field,
             filtered=["request"],
-            output=lambda state: TeamResult(state.answer, _in_order(state.outcomes), state.rounds),
+            output=lambda state: TeamResult(state.answer, _loaded(state.outcomes), state.rounds),
             output_type=TeamResult,
-            append=["tasks", "outcomes"],
-            merge=["assigned"],
             max_steps=max_tasks + 2 * max_rounds + 1,
         )
+        self.fields = _Fields(_State, append=["tasks", "outcomes"], merge=["assigned"])
         self.ask_state("plan", self._brief, uses=[coordinator], join=self._take_plan)
         self.ask_state(
             "work",
@@ -146,7 +159,7 @@ class Team(Workflow[TeamResult]):
         return TeamResult(result.answer, self._typed(result.outcomes), result.rounds)
 
     def _typed(self, outcomes: Sequence[TaskOutcome]) -> list[TaskOutcome]:
-        return [each.typed(self._answerers) for each in _in_order(outcomes)]
+        return [each.typed(self._answerers) for each in outcomes]
 
     # The coordinator
 
@@ -157,7 +170,8 @@ class Team(Workflow[TeamResult]):
             limits = {"rounds": self._max_rounds, "tasks": self._max_tasks}
             message = _BRIEF.format(roster=roster, request=state.request, **limits)
         else:
-            message = state.complaint or self._aggregate(self._typed(state.outcomes[state.reported :]))
+            news = _loaded(state.outcomes[state.reported :])
+            message = state.complaint or self._aggregate(self._typed(news))
         if not isinstance(message, str):
             raise CallbackError(f"aggregate of {self.name} returned {type(message).__name__}, not text")
         if state.rounds >= self._max_rounds:
@@ -187,25 +201,28 @@ class Team(Workflow[TeamResult]):
     # The workers
 
     def _take_outcome(self, state: _State, reply: Reply) -> list[Any]:
-        description = state.tasks[reply.tag - 1].description
+        description = state.tasks[reply.tag - 1]["description"]
         outcome = TaskOutcome.of(reply, number=reply.tag, description=description, worker=reply.member)
         return self._assign(state, [outcome])
 
     def _assign(self, state: _State, news: list[TaskOutcome]) -> list[Any]:
         """The updates and the asks that give each idle worker a task."""
-        ended = {each.number for each in (*state.outcomes, *news)}
-        busy = {worker for number, worker in state.assigned.items() if number not in ended}
-        waiting = {at: task for at, task in enumerate(state.tasks, 1) if at not in state.assigned}
+        busy = [worker for worker in state.busy if all(worker != each.worker for each in news)]
+        given: dict[str, str] = {}
         asks = []
         for worker, agent in self._pool.items():
-            if worker not in busy and (number := self._pick(worker, agent.name, waiting)):
-                asks.append(Ask(agent, waiting.pop(number).description, member=worker, tag=number))
-        if waiting and not (asks or busy):
-            raise CallbackError(f"every worker of {self.name} is idle, and none takes task {min(waiting)}")
-        return [{"outcomes": news, "assigned": {ask.tag: ask.member for ask in asks}}, *asks]
+            if worker not in busy and (number := self._pick(worker, agent.name, _waiting(state, given))):
+                asks.append(Ask(agent, state.tasks[number - 1]["description"], member=worker, tag=number))
+                given[str(number)] = worker
+        busy += given.values()
+        oldest = next((number for number, _ in _waiting(state, given)), len(state.tasks) + 1)
+        if oldest <= len(state.tasks) and not busy:
+            raise CallbackError(f"every worker of {self.name} is idle, and none takes task {oldest}")
+        return [{"outcomes": news, "assigned": given, "busy": busy, "oldest": oldest}, *asks]
 
-    def _pick(self, worker: str, name: str, waiting: dict[int, Task]) -> int | None:
-        fitting = {number: task for number, task in waiting.items() if (task.worker or name) == name}
+    def _pick(self, worker: str, name: str, waiting: Iterable[tuple[int, dict[str, Any]]]) -> int | None:
+        fit = ((number, Task(**task)) for number, task in waiting if (task["worker"] or name) == name)
+        fitting = dict(islice(fit, 1 if self._schedule is oldest_first else None))
         chosen = self._schedule(worker, list(fitting.values())) if fitting else None
         number = next((number for number, task in fitting.items() if task is chosen), None)
         if number is None and chosen is not None:
@@ -221,5 +238,13 @@ def _pool(workers: Iterable[Definition[Any]]) -> dict[str, Definition[Any]]:
     return pool
 
 
-def _in_order(outcomes: Iterable[TaskOutcome]) -> list[TaskOutcome]:
+def _waiting(state: _State, given: dict[str, str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number in range(state.oldest, len(state.tasks) + 1):
+        if str(number) not in state.assigned and str(number) not in given:
+            yield number, state.tasks[number - 1]
+
+
+def _loaded(stored: list[dict[str, Any]]) -> list[TaskOutcome]:
+    """Copies, in the order of their tasks."""
+    outcomes = msgspec.convert(builtins_of(stored), list[TaskOutcome])
     return sorted(outcomes, key=lambda each: each.number)
