@@ -52,6 +52,7 @@ class ToolCalls:
         standings: list[Standing] = []
         exclusive, open_calls = False, step.state.execution.calls.values()
         failing = failure_among(step.state) is not None
+        no_slot: set[str] = set()  # tools that can start nothing more in this step
         for call in open_calls:
             if call.phase == "done":
                 continue
@@ -66,13 +67,24 @@ class ToolCalls:
                 standings.append(
                     Standing("blocked", f"{self._agent.name} has no tool {call.name!r}", pending)
                 )
+            elif (held_back or call.name in no_slot) and self._needs_only_a_slot(call, tool):
+                continue
             elif standing := self._drive(step, call, tool, held_back):
                 standings.append(standing)
+                if self._needs_only_a_slot(call, tool):
+                    no_slot.add(call.name)
         if failing:
             return RUNNING if any(each.status == "running" for each in standings) else None
         if not standings and any(call.phase != "done" for call in open_calls):
             return self.drive(step)  # what held the others back has just ended
         return combine(standings) if standings else None
+
+    def _needs_only_a_slot(self, call: CallState, tool: Tool) -> bool:
+        if call.phase == "new":
+            cleared = self._services.approval is None and not tool.requires_approval
+        else:
+            cleared = call.phase == "ready" and call.schema in ("", tool.schema_digest)
+        return cleared and not isinstance(tool, AgentTool)
 
     def _drive(self, step: Step[AgentState], call: CallState, tool: Tool, held_back: bool) -> Standing | None:
         if call.id in step.state.execution.children or call.id in step.state.turn.answers:
