@@ -1,5 +1,6 @@
 """The OpenAPI document, made from the table of operations and the types that they decode and encode."""
 
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +11,7 @@ from repertory.server.operations import OF_AN_ADDRESS, OF_THE_SYSTEM, Events, Op
 from repertory.server.responses import EXECUTION_FAILED, STATUSES
 
 _TEXT = {"type": "string"}
+_REFUSED = {"$ref": "#/components/responses/Refused"}
 _ADDRESS = {
     "name": "address",
     "in": "path",
@@ -35,26 +37,13 @@ def document(prefix: str) -> dict[str, Any]:
     types += [kind for each in operations for kind in (each.arguments, each.answer) if kind is not Events]
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(types, schemas, strict=True))
-    refused = {"$ref": "#/components/responses/Refused"}
-
-    def path_item(operation: Operation, *parameters: dict[str, Any]) -> dict[str, Any]:
-        item: dict[str, Any] = {"operationId": operation.name, "summary": operation.summary}
-        arguments = components[schema_of[operation.arguments]["$ref"].rpartition("/")[2]]
-        item["parameters"] = [*parameters, *_parameters(operation, arguments)]
-        if operation.writes:
-            item["requestBody"] = _json(schema_of[operation.arguments], required=bool(arguments["required"]))
-        if operation.answer is Events:
-            answer = {"description": _EVENTS, "content": {"text/event-stream": {"schema": _TEXT}}}
-        else:
-            answer = _json(schema_of[operation.answer], description="Done.")
-        return {operation.method.lower(): item | {"responses": {"200": answer, "default": refused}}}
-
+    path_item = partial(_path_item, schema_of, components)
     lines = {"description": _ANSWERS, "content": {"application/x-ndjson": {"schema": _TEXT}}}
     batch = {
         "operationId": "batch",
         "summary": f"Start up to {api.MAX_BATCH} operations on addresses, in order",
         "requestBody": _json(schema_of[list[api.Call]], required=True),
-        "responses": {"200": lines, "default": refused},
+        "responses": {"200": lines, "default": _REFUSED},
     }
     codes = ", ".join(f"{status} `{kind.code}`" for kind, status in STATUSES.items())
     codes += f"; {EXECUTION_FAILED} for an execution that failed or was cancelled; 500 for any other."
@@ -77,6 +66,24 @@ def document(prefix: str) -> dict[str, Any]:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _path_item(
+    schema_of: dict[Any, dict[str, Any]],
+    components: dict[str, Any],
+    operation: Operation,
+    *parameters: dict[str, Any],
+) -> dict[str, Any]:
+    item: dict[str, Any] = {"operationId": operation.name, "summary": operation.summary}
+    arguments = components[schema_of[operation.arguments]["$ref"].rpartition("/")[2]]
+    item["parameters"] = [*parameters, *_parameters(operation, arguments)]
+    if operation.writes:
+        item["requestBody"] = _json(schema_of[operation.arguments], required=bool(arguments["required"]))
+    if operation.answer is Events:
+        answer = {"description": _EVENTS, "content": {"text/event-stream": {"schema": _TEXT}}}
+    else:
+        answer = _json(schema_of[operation.answer], description="Done.")
+    return {operation.method.lower(): item | {"responses": {"200": answer, "default": _REFUSED}}}
 
 
 def _parameters(operation: Operation, arguments: dict[str, Any]) -> list[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from dataclasses import dataclass
 
 from repertory import END, ActorSystem, Agent, ToolContext, Workflow, tool
@@ -67,11 +66,3 @@ shipping.transition("packed", END, on="shipped")
 
 def system():
     return ActorSystem(os.environ["REPERTORY_STORE"], [*agents(), shipping])
-
-
-def until(condition):
-    give_up = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < give_up, "the condition never held"
-        time.sleep(0.005)
-    return found

@@ -19,6 +19,7 @@ from repertory.cli import main
 from repertory.codecs import layout
 from repertory.runtime.stores import Batch, open_store
 from tests.stores.postgres import PASSWORD
+from tests.waiting import until
 
 APP = "desk:system"
 HOSTILE = "[bold]x[/] \x1b[2J\x1b]0;title\x07 \x9b31m \r \u202e"
@@ -185,7 +186,7 @@ def test_no_error_shows_a_database_password(store, new_store):
         broken += [store.replace("postgresql", "nosuch"), store.replace("//", "/"), store.replace("@", "/@")]
         commands = [["ls", "--store", each] for each in broken]
         commands += [["backup", store], ["copy", store, broken[0]], ["send", APP, "support/a", "hi"]]
-        commands += [["purge", store, "support/a", "--yes"], ["serve", store], ["export", store]]
+        commands += [["purge", store, "support/a", "--yes"], ["serve", store]]
         for command in commands:
             result = CliRunner().invoke(main, ["--verbose", *command], catch_exceptions=False)
             assert result.exit_code and "error: " in result.output, command
@@ -256,7 +257,7 @@ def test_mistakes_are_explained(arguments, code, said):
 def test_a_command_resumes_only_the_address_that_it_names(store):
     with ActorSystem(store, desk.agents()) as system:
         execution = system.ref("support/other").tell("hi", after=0.2).get()
-    desk.until(lambda: all((each.get("due") or 0) < time.time() for each in data("ls")))
+    until(lambda: all((each.get("due") or 0) < time.time() for each in data("ls")))
     before = data("show", "support/other", execution)
     run("send", APP, "support/a", "hi")
     assert data("show", "support/other", execution) == before

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from back_ends import on_postgres_too
-from desk import Order, agents, refunds, shipping, until
+from desk import Order, agents, refunds, shipping
 
 from repertory import (
     END,
@@ -34,6 +34,7 @@ from repertory.patterns import Team, TeamPlan
 from repertory.runtime.stores import MemoryStore, open_store
 from repertory.testing import FAULTS, FunctionModel, call, crash_everywhere, simulate
 from repertory.workflow import Ask
+from tests.waiting import until
 
 
 def leftovers(store):
@@ -112,7 +113,7 @@ def test_forks_that_are_refused(store):
 # Purging
 
 
-@pytest.mark.parametrize("url", ["{}/store", "sqlite:///{}/store.db"])
+@pytest.mark.parametrize("url", ["{}/store", pytest.param("sqlite:///{}/store.db", marks=pytest.mark.slow)])
 def test_after_a_purge_and_a_copy_the_text_is_not_in_the_file(tmp_path, url):
     secret, shared = "my-private-words", "a-shared-policy " * 400
     source, target = (url.format(tmp_path / name) for name in ("old", "new"))

@@ -1,14 +1,16 @@
 import json
 import threading
+from typing import Literal
 
 import msgspec
 import pytest
-from desk import CARD, agents, shipping, think, until
+from desk import CARD, agents, shipping, think
 
-from repertory import ActorSystem, Agent, Handoff, HandoffRunner, Persistence
+from repertory import ActorSystem, Agent, Handoff, HandoffRunner, Persistence, tool
 from repertory.errors import CallFailedError, InputError, NotFoundError
 from repertory.runtime.stores import MemoryStore
 from repertory.testing import FunctionModel, ScriptedModel, call
+from tests.waiting import until
 
 
 def names(found):
@@ -168,6 +170,19 @@ def test_redacted_parameters_are_in_no_listing(store):
         everything = msgspec.json.encode(listings).decode()
         assert CARD not in everything and "refunded 1" in everything
         assert CARD.encode() in stored.request("support/fork").request
+
+
+def test_an_invalid_redacted_parameter_is_not_quoted(store):
+    @tool(redact=["card"])
+    def charge(card: Literal["debit"]) -> None: ...
+
+    agent = Agent("till", ScriptedModel([call("charge", card=CARD), "sorry"]), tools=[charge])
+    with ActorSystem(store, [agent]) as system, Persistence(store) as stored:
+        events = list(system.ref("till/a").stream("hi"))
+        shown = repr(
+            [events, stored.timeline("till/a", events[-1].execution_id), stored.model_call("till/a")]
+        )
+    assert "Invalid arguments for charge: card" in shown and CARD not in shown
 
 
 def test_export_leaves_out_open_calls_and_imports_again(store):

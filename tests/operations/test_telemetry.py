@@ -4,7 +4,7 @@ import logging
 import time
 
 import pytest
-from desk import CARD, agents, shipping, until
+from desk import CARD, agents, shipping
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -19,6 +19,7 @@ from repertory.server import create_app
 from repertory.telemetry import Telemetry
 from repertory.testing import simulate
 from tests.server.http_kit import TOKEN, running
+from tests.waiting import until
 
 
 class Collector:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import threading
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
@@ -13,8 +12,9 @@ from urllib.parse import urlsplit
 import uvicorn
 
 from repertory import END, Agent, File, ToolContext, Workflow, tool
-from repertory.errors import AuthError
+from repertory.errors import AuthError, OutcomeUnknownError
 from repertory.testing import FunctionModel, call
+from tests.waiting import until
 
 TOKEN = "test-token"
 WAIT = 60
@@ -26,10 +26,9 @@ def refund(ctx: ToolContext, cents: int) -> str:
     return f"refunded {cents}"
 
 
-@tool(timeout=0.01)
-async def ship() -> str:
+def ship() -> str:
     """Its outcome is never known."""
-    return await asyncio.sleep(WAIT)
+    raise OutcomeUnknownError("the courier hung up")
 
 
 @dataclass
@@ -109,14 +108,6 @@ def running(app, port=0):
             until(lambda: server.started)
             server.should_exit = True
             thread.join(WAIT)
-
-
-def until(condition):
-    deadline = time.monotonic() + WAIT
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return value
 
 
 class Curl:

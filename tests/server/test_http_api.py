@@ -6,12 +6,13 @@ from urllib.parse import quote
 import jsonschema
 import pytest
 from fastapi import FastAPI
-from http_kit import TOKEN, WAIT, Curl, frames, running, until
+from http_kit import TOKEN, WAIT, Curl, frames, running
 from openapi_spec_validator import validate
 
 import repertory
 from repertory import api
 from repertory.server import create_app
+from tests.waiting import until
 
 
 @pytest.fixture

@@ -10,12 +10,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from http_kit import TOKEN, WAIT, running, until
+from http_kit import TOKEN, WAIT, running
 from starlette.responses import RedirectResponse
 
 import repertory
 from repertory import ActorSystem, errors
 from repertory.server import create_app
+from tests.waiting import until
 
 
 def said(ref):
@@ -99,6 +100,7 @@ while getattr(next(events), "text", "") != "echo parent again":
 """
 
 
+@pytest.mark.slow
 def test_a_connection_works_on_both_sides_of_a_fork(url, system):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKS, url]
     done = subprocess.run(

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from http_kit import TOKEN, WAIT, Curl, frames, until
+from http_kit import TOKEN, WAIT, Curl, frames
 
 import repertory
 from repertory import ActorSystem, Persistence, errors
 from repertory.server import serve
+from tests.waiting import until
 
 HERE = Path(__file__).parent
 HOST = """

@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from repertory.server import create_app
+from tests.waiting import until
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=WAIT * 1000)
@@ -72,12 +73,20 @@ def test_the_inbox_rejects_and_resolves(page, system):
     page.get_by_label("Its result or error").fill('{"parcel": 9007199254740993}')
     button(page, "Reject").click()  # the list was redrawn meanwhile, and kept the reason
     expect(button(page, "Reject")).to_have_count(0)
-    with page.expect_request("**/resolve*") as sent:
-        button(page, "It succeeded").click()
-    assert sent.value.post_data_json["round"] == 1
+    button(page, "It succeeded").click()
     expect(page.get_by_text("Nothing waits for you")).to_be_visible()
     assert "too much" in rejected.result(first.execution_id).get(WAIT).output
     assert "9007199254740993" in resolved.result(second.execution_id).get(WAIT).output
+
+
+def test_the_inbox_runs_a_call_again_in_each_round(page, system):
+    ref = system.ref("support/rounds")
+    ref.ask("ship").get(WAIT)
+    page.get_by_role("link", name="Inbox").click()
+    for number in (2, 3):
+        button(page, "It never ran: run it").click()
+        until(lambda number=number: [it.round for it in ref.status().get(WAIT).current.pending] == [number])
+    ref.cancel().get(WAIT)
 
 
 def test_markup_stays_text_on_every_page(page, system):

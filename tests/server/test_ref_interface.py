@@ -115,6 +115,9 @@ def test_resolve(ref):
     assert result.status == "resolution_required"
     with pytest.raises(errors.RefusedError):
         ref.resolve(result.pending[0].call_id, "failed", round=2).get(WAIT)
+    for number in (1, 2):
+        again = ref.resolve(result.pending[0].call_id, "not_performed", round=number).get(WAIT)
+        assert again.pending[0].round == number + 1
     assert ref.resolve(result.pending[0].call_id, "succeeded", result="sent").get(WAIT).output == "done: sent"
 
 
