@@ -201,13 +201,11 @@ class Executions(Behaviour[S], Generic[S, D]):
     def _ring(self, step: Step[S]) -> None:
         """Queue delayed messages that are due, and drop queued ones whose deadline has passed."""
         state = step.state
-        while state.alarms and step.past(min(state.alarms.values())):
-            due = [(at, name) for name, at in state.alarms.items() if at <= step.now]
-            for _, execution_id in sorted(due, key=lambda alarm: alarm[0]):
-                if execution_id in state.scheduled:
-                    step.emit(facts.Queued(execution_id))
-                else:
-                    self._close(step, state.queue[execution_id], _NOTHING_USED, None, _deadline_passed())
+        while state.agenda and step.past(state.alarms[execution_id := state.agenda[0]]):
+            if execution_id in state.scheduled:
+                step.emit(facts.Queued(execution_id))
+            else:
+                self._close(step, state.queue[execution_id], _NOTHING_USED, None, _deadline_passed())
         self._begin(step)
 
     def _answer_waiters(self, step: Step[S]) -> None:

@@ -1,5 +1,6 @@
 """The state that every kind of actor has, and what each shared fact does to it."""
 
+from bisect import bisect_left, insort
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -68,6 +69,7 @@ class ExecutionsState(State, kw_only=True):
     queue: dict[str, facts.Accepted] = {}
     scheduled: dict[str, facts.Accepted] = {}
     alarms: dict[str, float] = {}  # for what has not started: when it is due, or else its deadline
+    agenda: list[str] = []  # the keys of `alarms`, soonest first, and in order of arrival at one time
     failed: Execution | None = None  # the last execution, while it can be retried
     closed: bool = False
     purging: bool = False
@@ -90,23 +92,34 @@ def _accepted(state: ExecutionsState, fact: facts.Accepted) -> None:
         _enqueue(state, fact)
     else:
         state.scheduled[fact.execution_id] = fact
-        state.alarms[fact.execution_id] = fact.due
+        _set_alarm(state, fact.execution_id, fact.due)
 
 
 def _queued(state: ExecutionsState, fact: facts.Queued) -> None:
-    del state.alarms[fact.execution_id]
+    _clear_alarm(state, fact.execution_id)
     _enqueue(state, state.scheduled.pop(fact.execution_id))
 
 
 def _enqueue(state: ExecutionsState, accepted: facts.Accepted) -> None:
     state.queue[accepted.execution_id] = accepted
     if accepted.deadline is not None:
-        state.alarms[accepted.execution_id] = accepted.deadline
+        _set_alarm(state, accepted.execution_id, accepted.deadline)
+
+
+def _set_alarm(state: ExecutionsState, execution_id: str, at: float) -> None:
+    state.alarms[execution_id] = at
+    insort(state.agenda, execution_id, key=state.alarms.__getitem__)
+
+
+def _clear_alarm(state: ExecutionsState, execution_id: str) -> None:
+    if (at := state.alarms.get(execution_id)) is not None:
+        first = bisect_left(state.agenda, at, key=state.alarms.__getitem__)
+        del state.agenda[state.agenda.index(execution_id, first)], state.alarms[execution_id]
 
 
 def _started(state: ExecutionsState, fact: facts.Started) -> None:
     accepted = state.queue.pop(fact.execution_id)
-    state.alarms.pop(fact.execution_id, None)
+    _clear_alarm(state, fact.execution_id)
     state.current, state.failed = Execution(accepted, accepted.deadline, fact.version), None
 
 
@@ -127,7 +140,8 @@ def _ended(state: ExecutionsState, fact: facts.Ended) -> None:
         if fact.outcome.standing.status == "failed":
             state.failed = Execution(current.accepted, version=current.version, usage=current.usage)
     else:
-        for waiting in (state.queue, state.scheduled, state.alarms):
+        _clear_alarm(state, ended)
+        for waiting in (state.queue, state.scheduled):
             waiting.pop(ended, None)
 
 
