@@ -64,7 +64,9 @@ class Shelves:
         if position not in items:
             if self.reader is None:
                 raise NotInMemory
-            start = max(position + 1 - _PAGE, 0)  # most walks go from new to old
+            start, least = position, max(position + 1 - _PAGE, 0)  # most walks go from new to old
+            while start > least and start - 1 not in items:
+                start -= 1
             items.update(enumerate(self.reader.items(self._address, name, start, position + 1), start))
         return items[position]
 
