@@ -213,7 +213,8 @@ class ActorSystem:
 
     def _query(self, name: str, *arguments: Any) -> Future[Any]:
         shell, future = self._running(), Future[Any](self._loop_thread)
-        self._on_loop(shell.query, partial(getattr(self._persistence, name), *arguments), future)
+        read = partial(getattr(self._persistence, name), *arguments)
+        self._on_loop(shell.query, read, future, name == "head")  # the head marks where `events()` begins
         return future
 
     def _listen(self, address: str, feed: Feed) -> Callable[[], None]:

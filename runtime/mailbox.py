@@ -26,6 +26,7 @@ class Letter(msgspec.Struct):
     effect: "Effect | None" = None  # the effect whose result this is
     fresh: bool = False  # its sender has just made up its id, so it repeats nothing
     deadlock: Exception | None = None  # its answer if it would have to wait
+    ordered: bool = True  # False from an outbox, which keeps its own order
 
 
 class Mailbox:

@@ -4,16 +4,15 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
 
-from repertory.codecs.commands import Create, Mail, Notice, Submit, Watch
+from repertory.codecs.commands import Mail, Notice, Submit, Watch
 from repertory.codecs.errors import (
     ClosedError,
     DeadlockError,
     InputError,
-    OverloadedError,
     OwnershipError,
     RepertoryError,
     StoreError,
@@ -25,6 +24,7 @@ from repertory.runtime.effects import Effect, Pool
 from repertory.runtime.feeds import Feeds
 from repertory.runtime.future import Future
 from repertory.runtime.http import Http
+from repertory.runtime.intake import Intake
 from repertory.runtime.mailbox import Letter
 from repertory.runtime.ownership import Fence, Ownership
 from repertory.runtime.reader import Reader
@@ -87,7 +87,7 @@ class Shell:
         self.context = copy_context()
         self.ownership = Ownership(store, shards)
         self.timers, self.feeds, self.waits, self.http = Timers(self), Feeds(), Waits(), Http()
-        self.threads = Pool(limits.max_threads)
+        self.intake, self.threads = Intake(self), Pool(limits.max_threads)
         self.route: Callable[[str, Mail], Awaitable[Any]] = self._route_here
         self.on_notice: Callable[[Effect, Notice], Awaitable[None]] | None = None
         self.on_commit: Callable[[int, float], None] | None = None  # batches, seconds
@@ -107,8 +107,6 @@ class Shell:
         self._serving = False
         self._group: list[tuple[Batch, Committed]] = []
         self._writing = False
-        self._screening: dict[str, asyncio.Task[None]] = {}
-        self._screened = 0
         self._queries: set[Future[Any]] = set()
 
     async def claim(self, patience: float, succeeds: Fence = ()) -> None:
@@ -149,16 +147,13 @@ class Shell:
                 if type(letter.message) is not Watch:
                     raise
                 letter.deadlock = cycle  # an execution that has ended can still be read
-            if type(letter.message) in (Submit, Create):
-                self._admit(address, letter, inside or bool(waiting))
-            else:
-                self._post(address, letter)
+            self.intake.take(address, letter, inside or bool(waiting))
         except RepertoryError as refusal:
             letter.future.fail(refusal)
 
     def wake(self, address: str) -> None:
         if not self.closing:
-            self._post(address, Letter())
+            self.post(address, Letter())
 
     def rouse(self, address: str) -> None:
         """End an actor's dormancy, because one that is awake waits for it."""
@@ -168,57 +163,10 @@ class Shell:
 
     def _route_here(self, address: str, mail: Mail) -> Future[Any]:
         future: Future[Any] = Future()
-        self.send(address, Letter(mail, future, context=copy_context()))
+        self.send(address, Letter(mail, future, context=copy_context(), ordered=False))
         return future
 
-    def _admit(self, address: str, letter: Letter, inside: bool) -> None:
-        message, limits = letter.message, self.limits
-        if not (type(message) is Submit and message.parent):  # a child's input is work already admitted
-            if self.closing and not inside:
-                raise ClosedError("the system is closing and takes no new message")
-            actor = self.actors.get(address)
-            if actor is not None and len(actor.actor_inbox.letters) >= limits.max_pending:
-                raise OverloadedError(f"{address} has {limits.max_pending:,} messages waiting")
-            if self.backlog + self._screened >= limits.max_backlog:
-                raise OverloadedError(f"the system has {limits.max_backlog:,} unfinished messages")
-        screening = None
-        if type(message) is Submit:
-            screening = self.behaviour_of(address, None).screen(self.world, message)
-        if screening is None and address not in self._screening:
-            return self._post(address, letter)
-        self._screened += 1
-        waiting = self._post_screened(address, letter, screening, self._screening.get(address))
-        self._screening[address] = self.loop.create_task(
-            waiting, context=(letter.context or Context()).copy()
-        )
-
-    async def _post_screened(
-        self,
-        address: str,
-        letter: Letter,
-        screening: Awaitable[Submit] | None,
-        earlier: "asyncio.Task[None] | None",
-    ) -> None:
-        """Inputs are screened side by side, and enter the mailbox in the order in which they came."""
-        assert letter.future is not None
-        try:
-            try:
-                if screening is not None:
-                    letter.message = await screening
-            finally:
-                if earlier is not None:
-                    await earlier
-            if self.stopped:
-                raise self.stopped.failure().error()
-            self._post(address, letter)
-        except RepertoryError as refusal:
-            letter.future.fail(refusal)
-        finally:
-            self._screened -= 1
-            if self._screening.get(address) is asyncio.current_task():
-                del self._screening[address]
-
-    def _post(self, address: str, letter: Letter) -> None:
+    def post(self, address: str, letter: Letter) -> None:
         actor = self.actors.get(address)
         if actor is None:
             actor = self.actors[address] = Actor(self, address)
@@ -283,8 +231,8 @@ class Shell:
             return done(None, error)
         done(value, None)
 
-    def query(self, work: Callable[[], Any], future: Future[Any]) -> None:
-        """A read of any size, off the loop."""
+    def query(self, work: Callable[[], Any], future: Future[Any], in_order: bool = False) -> None:
+        """A read of any size, off the loop. A short one can be `in_order`: no later commit overtakes it."""
 
         def done(value: Any, error: BaseException | None) -> None:
             self._queries.discard(future)
@@ -293,7 +241,7 @@ class Shell:
         if self.stopped:
             return future.fail(self.stopped.failure().error())
         self._queries.add(future)
-        self.world.offload("read", work, done)
+        self.world.offload("commit" if in_order else "read", work, done)
 
     def later(self, delay: float, callback: Callable[[], object]) -> asyncio.TimerHandle:
         return self.loop.call_later(delay, lambda: self.stopped or callback(), context=self.context)
@@ -363,7 +311,7 @@ class Shell:
     def quiet(self) -> bool:
         lingering = any(effect.lingers for effect in self.running)
         busy = any(actor.busy for actor in self.actors.values())
-        return not (lingering or busy or self._screening or self._queries)
+        return not (lingering or busy or self.intake.waiting or self._queries)
 
     def _stop(self, error: RepertoryError) -> "list[asyncio.Task[None]]":
         self.stopped, self.closing = self.stopped or error, True
@@ -372,7 +320,7 @@ class Shell:
             self._sweep.cancel()
         for actor in self.actors.values():
             actor.abort(error)
-        for future in self._queries:
+        for future in [*self._queries, *self.intake.waiting]:
             future.fail(error)
         self.actors.clear()
         self.feeds.close(error)

@@ -49,7 +49,7 @@ class Session:
                     letter = Letter(command, self._future(number), follow, shell.context, fresh=fresh)
                     shell.send(address, letter, waiting)
                 case "query", name, arguments:
-                    shell.query(partial(self._read, name, arguments), self._future(number))
+                    shell.query(partial(self._read, name, arguments), self._future(number), name == "head")
                 case "listen", address:
                     self._feeds[number] = address, _Relay(partial(self._relay, number))
                     shell.feeds.add(*self._feeds[number])

@@ -116,7 +116,7 @@ def _leaks(ledger: Ledger, shell: Shell) -> Iterator[Finding]:
             yield LEAK, f"{pool.used} slots of a pool are held, and nothing runs"
     if shell.backlog != sum(actor.backlog for actor in shell.actors.values()):
         yield LEAK, f"the backlog is counted as {shell.backlog}"
-    if shell.waits._edges or shell._screening or shell._screened:
+    if shell.waits._edges or shell.intake.waiting:
         yield LEAK, "a wait or an input's screening is still on the books"
     for address, actor in shell.actors.items():
         if not actor.idle:
