@@ -16,7 +16,7 @@ RUNNING = Standing()
 _ONE_CALL = Usage(tool_calls=1)
 
 
-class CallState(msgspec.Struct):
+class CallState(msgspec.Struct, gc=False):
     """A call of a tool or an action.
 
     new -> gated -> ready -> started -> done, skipping what it does not need. When a crash, a timeout or
@@ -37,7 +37,7 @@ class CallState(msgspec.Struct):
     failure: Failure | None = None
 
 
-class Child(msgspec.Struct):
+class Child(msgspec.Struct, gc=False):
     address: str
     execution_id: str
     position: int = 0
@@ -46,7 +46,7 @@ class Child(msgspec.Struct):
     usage: Usage = Usage()  # the part of its usage that its parent has counted
 
 
-class Execution(msgspec.Struct):
+class Execution(msgspec.Struct, gc=False):
     accepted: facts.Accepted
     deadline: float | None = None
     version: str = ""

@@ -47,7 +47,7 @@ class Actor(LoopActor):
     behaviour: Behaviour[Any]
 
     def __init__(self, shell: "Shell", address: str) -> None:
-        super().__init__()
+        super().__init__(address)
         self.shell = shell
         self.address = address
         self.shard = shard_of(address)

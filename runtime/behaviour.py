@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from repertory.runtime.step import Step
 
 
-class State(msgspec.Struct, kw_only=True):
-    """The fold of a journal. It holds nothing for each past turn."""
+class State(msgspec.Struct, kw_only=True, gc=False):
+    """The fold of a journal. It holds nothing for each past turn, and no cycle for the collector."""
 
     incarnation: str = ""
     root: str = ""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import pykka
@@ -11,6 +11,8 @@ import pykka
 from repertory.runtime.future import Future
 
 if TYPE_CHECKING:
+    import threading
+
     from pykka._envelope import Envelope
 
     from repertory.runtime.effects import Effect
@@ -50,13 +52,27 @@ class Mailbox:
         return not self.letters
 
 
+class _Flag(msgspec.Struct, gc=False):
+    raised: bool = False
+
+    def set(self) -> None:
+        self.raised = True
+
+    def is_set(self) -> bool:
+        return self.raised
+
+
 class LoopActor(pykka.Actor):
     """It has no thread, and stays out of pykka's registry, which is one list for the whole process."""
 
     actor_inbox: Mailbox
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, name: str = "") -> None:
+        # What pykka's own does, less a UUID and a `threading.Event`, which were half of an actor's size.
+        self.actor_urn = f"urn:repertory:{name}"
+        self.actor_inbox = self._create_actor_inbox()
+        self.actor_stopped = cast("threading.Event", _Flag())
+        self._actor_ref = pykka.ActorRef(self)
         self._start_actor_loop()
 
     def on_mail(self) -> None:

@@ -219,7 +219,7 @@ class Shell:
                 if not self.stopped:
                     committed(error or conflicts[index])
 
-        self.world.commit(self.store, batches, written)
+        self.world.commit(self.store, batches, written, not (self.running or self._ready or self._queries))
 
     def read(self, work: Callable[[], Any], done: Done) -> None:
         """A short read: at once on a local store, off the loop on any other."""

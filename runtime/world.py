@@ -18,11 +18,14 @@ Done = Callable[[Any, BaseException | None], None]
 # A call holds a slot of the shell's pool before it gets here, so its lane needs no bound of its own.
 _THREADS: dict[Lane, int | None] = {"commit": 1, "read": 8, "call": None, "callback": 32}
 _LONGEST_STAGING = 0.02
+_QUICK_COMMIT = 0.001
+_QUICK_IN_A_ROW = 4
 
 
 class World:
     def __init__(self) -> None:
         self.random = random.Random()
+        self._quick = 0  # lone commits in a row
         self._lanes = {lane: _Workers(f"repertory-{lane}", limit) for lane, limit in _THREADS.items()}
 
     def now(self) -> float:
@@ -35,15 +38,36 @@ class World:
         """Run blocking `work` off the loop, then call `done(value, error)` on it."""
         self._lanes[lane].submit(asyncio.get_running_loop(), work, done)
 
-    def commit(self, store: Store, batches: Sequence[Batch], done: Done) -> None:
-        if len(batches) == 1 or not isinstance(store, LmdbStore):
+    def commit(self, store: Store, batches: Sequence[Batch], done: Done, alone: bool) -> None:
+        """`alone` says that no other actor has work in hand."""
+        if not isinstance(store, LmdbStore):
             return self.offload("commit", lambda: store.commit(batches), done)
+        if len(batches) == 1:
+            return self._commit_one(store, batches, done, alone)
         # Each LMDB call gives up the GIL, and a busy loop would snatch it every time. Both threads end
         # sooner if the loop stands aside until only the write and the sync are left.
         staged = threading.Lock()
         staged.acquire()
         self.offload("commit", lambda: store.commit(batches, staged.release), done)
         staged.acquire(timeout=_LONGEST_STAGING)
+
+    def _commit_one(self, store: Store, batches: Sequence[Batch], done: Done, alone: bool) -> None:
+        """On a quick disk, waking the writer and being woken by it takes about as long as the sync."""
+
+        def commit() -> Any:
+            began = time.perf_counter()
+            try:
+                return store.commit(batches)
+            finally:
+                self._quick = self._quick + 1 if time.perf_counter() - began < _QUICK_COMMIT else 0
+
+        if not (alone and self._quick >= _QUICK_IN_A_ROW and _is_small(batches[0])):
+            return self.offload("commit", commit, done)
+        try:
+            outcome: tuple[Any, Exception | None] = commit(), None
+        except Exception as error:
+            outcome = None, error
+        asyncio.get_running_loop().call_soon(done, *outcome)
 
     def perform(self, address: str, key: str, effect: Awaitable[T]) -> Awaitable[T]:
         """Every effect passes through here."""
@@ -64,6 +88,12 @@ class World:
     def close(self) -> None:
         for workers in self._lanes.values():
             workers.close()
+
+
+def _is_small(batch: Batch) -> bool:
+    if batch.erase or (batch.blobs and sum(map(len, batch.blobs.values())) > 16_384):
+        return False
+    return all(len(items) <= 16 for _, _, items in batch.appends)
 
 
 class _Workers:

@@ -21,7 +21,7 @@ class Extent(msgspec.Struct):
     stop: int = 0
 
 
-class Turn(msgspec.Struct):
+class Turn(msgspec.Struct, gc=False):
     """How far the current execution has come."""
 
     input_at: int | None = None
