@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from repertory.actors import calls, children, lifecycle
+from repertory.actors import calls, children, decisions, lifecycle
 from repertory.actors.definition import Definition, Services
 from repertory.actors.state import APPLIERS, RUNNING, CallState, Execution, ExecutionsState, S
 from repertory.codecs import commands, errors, facts
 from repertory.codecs.addresses import name_of, short_hash
-from repertory.codecs.commands import Outcome, Overview, Pending, Standing, Submit
+from repertory.codecs.commands import Outcome, Overview, Standing, Submit
 from repertory.codecs.errors import Failure, RefusedError
 from repertory.codecs.events import Event
 from repertory.codecs.handoff import Transfer
@@ -57,7 +57,7 @@ class Executions(Behaviour[S], Generic[S, D]):
     def wind_up(self, step: Step[S], failure: Failure) -> None:
         """The current execution is about to end without an output: leave the state fit for the next."""
 
-    def check_decision(self, call: CallState, decision: commands.Decide) -> None:
+    def check_decision(self, step: Step[S], call: CallState, decision: commands.Decide) -> None:
         """Refuse a decision whose edited arguments or result the call cannot take."""
 
     def answerer(self, state: S) -> str:
@@ -73,7 +73,7 @@ class Executions(Behaviour[S], Generic[S, D]):
         if handler is None:
             if type(message) in lifecycle.HANDLERS:
                 return lifecycle.HANDLERS[type(message)](step, message)
-            self._require_definition(step)
+            self.require_definition(step)
             raise RefusedError(f"{step.address} takes no {type(message).__name__.lower()}")
         handler(self, step, message)
 
@@ -142,9 +142,8 @@ class Executions(Behaviour[S], Generic[S, D]):
         execution_id, submit = accepted.execution_id, accepted.submit
         standing = Standing("completed", note) if note else _COMPLETED
         if failure is not None:
-            standing = Standing(
-                "cancelled" if isinstance(failure.error(), errors.CancelledError) else "failed"
-            )
+            cancelled = isinstance(failure.error(), errors.CancelledError)
+            standing = Standing("cancelled" if cancelled else "failed")
         agent = self.answerer(step.state)
         outcome = Outcome(
             step.address, execution_id, standing, output, usage, submit.context, agent, failure, transfer
@@ -188,7 +187,7 @@ class Executions(Behaviour[S], Generic[S, D]):
             return None
         if step.actor.broken or self.definition is None:
             missing = f"this system has no {self.kind} named {name_of(step.address)!r}"
-            return Standing("blocked", step.actor.broken or missing, self._own_pending(execution))
+            return Standing("blocked", step.actor.broken or missing, execution.pending)
         step.scope = execution.id
         try:
             return self.work(step, self.definition)
@@ -214,9 +213,8 @@ class Executions(Behaviour[S], Generic[S, D]):
         if _OVERVIEW in step.waiters:
             current = self._outcome(step, state.current.id) if state.current else None
             scheduled = {name: state.alarms[name] for name in state.scheduled}
-            step.settle(
-                _OVERVIEW, Overview(step.address, current, tuple(state.queue), scheduled, state.closed)
-            )
+            overview = Overview(step.address, current, tuple(state.queue), scheduled, state.closed)
+            step.settle(_OVERVIEW, overview)
         if step.status != "running" or step.actor.dormant:
             topics = [topic for topic in step.waiters if _accepted(state, topic)]
         else:
@@ -225,16 +223,10 @@ class Executions(Behaviour[S], Generic[S, D]):
             step.settle(execution_id, self._outcome(step, execution_id))
 
     def _outcome(self, step: Step[S], execution_id: str) -> Outcome | None:
-        return unfinished_outcome(
-            step.address, step.state, execution_id, self.answerer(step.state), step.held
-        )
+        agent = self.answerer(step.state)
+        return unfinished_outcome(step.address, step.state, execution_id, agent, step.held)
 
-    @staticmethod
-    def _own_pending(execution: Execution) -> tuple[Pending, ...]:
-        waiting = [call for call in execution.calls.values() if call.phase in ("gated", "unknown")]
-        return tuple(call.pending for call in waiting if call.pending)
-
-    def _require_definition(self, step: Step[S]) -> None:
+    def require_definition(self, step: Step[S]) -> None:
         if self.definition is None and not step.position:
             self.services.definition(name_of(step.address))
 
@@ -257,13 +249,12 @@ class Executions(Behaviour[S], Generic[S, D]):
     # Messages
 
     def _submit(self, step: Step[S], submit: Submit) -> None:
-        self._require_definition(step)
+        self.require_definition(step)
         state, fingerprint, execution_id = step.state, "", submit.execution_id
         if submit.key is not None:
             execution_id = f"exec_{short_hash(f'{state.incarnation} {submit.key}')}"
-            fingerprint = digest(canonical_json([submit.input, submit.parts, submit.edits, submit.context]))[
-                :24
-            ]
+            content = canonical_json([submit.input, submit.parts, submit.edits, submit.context])
+            fingerprint = digest(content)[:24]
         may_repeat = execution_id and not step.letter.fresh
         if may_repeat and (earlier := _accepted(state, execution_id) or step.recall(execution_id)):
             if earlier.fingerprint != fingerprint:
@@ -273,7 +264,7 @@ class Executions(Behaviour[S], Generic[S, D]):
                 conflict.execution_id = execution_id
                 raise conflict
             return self.follow(step, execution_id, earlier if isinstance(earlier, facts.Ended) else None)
-        self._check_admission(step, submit)
+        self.check_admission(step, submit)
         if submit.chain and not step.position:
             state.root = submit.chain[0]
         execution_id = execution_id or step.new_id("exec")
@@ -285,12 +276,11 @@ class Executions(Behaviour[S], Generic[S, D]):
             step.bind(execution_id)
         self.follow(step, execution_id)
         if interrupts:
-            self.end(
-                step, failure=errors.CancelledError("a newer message interrupted the execution").failure()
-            )
+            interruption = errors.CancelledError("a newer message interrupted the execution")
+            self.end(step, failure=interruption.failure())
         self._begin(step)
 
-    def _check_admission(self, step: Step[S], submit: Submit) -> None:
+    def check_admission(self, step: Step[S], submit: Submit) -> None:
         state, limit = step.state, step.shell.limits.max_pending
         if state.closed:
             raise RefusedError(f"{step.address} is closed")
@@ -302,7 +292,7 @@ class Executions(Behaviour[S], Generic[S, D]):
             raise errors.ExecutionLimitError(f"children are nested more than {children.MAX_DEPTH} deep")
 
     def _cancel(self, step: Step[S], cancel: commands.Cancel) -> None:
-        self._require_definition(step)
+        self.require_definition(step)
         current, failure = step.state.current, errors.CancelledError("the execution was cancelled").failure()
         if current is not None and cancel.execution_id in ("", current.id):
             self.end(step, failure=failure)
@@ -328,58 +318,14 @@ class Executions(Behaviour[S], Generic[S, D]):
         self.join(step, retry.execution_id)
 
     def _decide(self, step: Step[S], decision: commands.Decide) -> None:
-        if step.held and not step.state.root:
-            raise RefusedError(f"{step.address} is {step.held}")
-        needs = "approval" if decision.verdict in ("approved", "rejected") else "resolution"
-        name, execution = f"{needs} {decision.call_id}", step.state.current
-        request, pending = self._find_pending(step, decision.call_id)
-        if pending is None or pending.needs != needs or decision.round not in (None, pending.round):
-            return self._decide_again(step, decision, needs, step.recall(name))
-        assert execution is not None
-        if pending.expires is not None and pending.expires <= step.now:
-            raise RefusedError(f"the approval of call {decision.call_id} has expired")
-        if decision.verdict == "not_performed" and decision.round is None and step.recall(name):
-            raise RefusedError(
-                f"call {decision.call_id} was already resolved once, ran again, and is unknown again; "
-                f"pass round={pending.round} if this answer is for the new attempt"
-            )
-        if not request:
-            call = execution.calls[decision.call_id]
-            if decision.verdict == "not_performed" and calls.is_running(step, call):
-                raise RefusedError(f"call {call.id} is still running, so it cannot be run again yet")
-            self.check_decision(call, decision)
-            calls.stop(step, call)
-        decision = replace(decision, round=pending.round)
-        step.emit(facts.Decided(execution.id, decision, request))
-        step.remember(name)
-        if request:
-            outbox.send(step, execution.children[request].address, decision)
-        self.follow(step, execution.id)
-
-    def _find_pending(self, step: Step[S], call_id: str) -> tuple[str, Pending | None]:
-        if step.state.current is None:
-            return "", None
-        call = step.state.current.calls.get(call_id)
-        if call is not None:
-            return "", call.pending if call.phase in ("gated", "unknown") else None
-        return children.find_pending(step.state, call_id) or ("", None)
-
-    def _decide_again(
-        self, step: Step[S], decision: commands.Decide, needs: str, earlier: facts.Decided | None
-    ) -> None:
-        """The same decision joins the first; a contrary one is refused."""
-        if earlier is None:
-            raise RefusedError(f"no call {decision.call_id} at {step.address} is waiting for {needs}")
-        if (earlier.decision.verdict, earlier.decision.value) != (decision.verdict, decision.value):
-            raise RefusedError(f"call {decision.call_id} was already decided: {earlier.decision.verdict}")
-        self.join(step, earlier.execution_id)
+        self.join(step, decisions.take(step, decision, self.check_decision))
 
     def _close_address(self, step: Step[S], message: Close) -> None:
-        self._require_definition(step)
+        self.require_definition(step)
         lifecycle.close(step, message)
 
     def _inspect(self, step: Step[S], message: commands.Inspect) -> None:
-        self._require_definition(step)
+        self.require_definition(step)
         step.wait(_OVERVIEW)
 
     handlers: ClassVar[Mapping[type, Handler]] = {
@@ -409,10 +355,8 @@ def unfinished_outcome(
         outcome = Outcome(address, execution_id, standing, None, current.usage, context, agent)
         name, fields = state.place()
         return replace(outcome, state=name, fields=fields)
-    ahead = current.standing if current is not None else RUNNING
-    reason = (
-        "it is not yet due" if execution_id in state.scheduled else f"the execution ahead is {ahead.status}"
-    )
+    ahead = (current.standing if current is not None else RUNNING).status
+    reason = "it is not yet due" if execution_id in state.scheduled else f"the execution ahead is {ahead}"
     return Outcome(address, execution_id, Standing("queued", held or reason), context=context)
 
 

@@ -36,6 +36,10 @@ class CallState(msgspec.Struct, gc=False):
     error: str | None = None
     failure: Failure | None = None
 
+    @property
+    def waiting(self) -> Pending | None:
+        return self.pending if self.phase in ("gated", "unknown") else None
+
 
 class Child(msgspec.Struct, gc=False):
     address: str
@@ -62,6 +66,11 @@ class Execution(msgspec.Struct, gc=False):
     @property
     def submit(self) -> Submit:
         return self.accepted.submit
+
+    @property
+    def pending(self) -> tuple[Pending, ...]:
+        """Its own calls that wait for a person."""
+        return tuple(call.waiting for call in self.calls.values() if call.waiting)
 
 
 class ExecutionsState(State, kw_only=True):

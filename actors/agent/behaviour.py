@@ -113,7 +113,7 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
             partial = Message("assistant", (Text(clean_text(streamed)),), incomplete=True)
             record(step, facts.Replied(state.manifest.call_id, partial, Usage(model_calls=1)))
 
-    def check_decision(self, call: CallState, decision: Decide) -> None:
+    def check_decision(self, step: Step[AgentState], call: CallState, decision: Decide) -> None:
         tool = self.calls.tools.get(call.name) if self.definition else None
         if decision.verdict == "approved" and decision.value is not None and tool is not None:
             try:

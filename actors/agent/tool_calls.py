@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from repertory.actors import calls, children
+from repertory.actors import calls, children, decisions
 from repertory.actors.agent.definition import Agent, AgentTool
 from repertory.actors.agent.memo import memo_of
 from repertory.actors.agent.state import AgentState
@@ -19,7 +19,7 @@ from repertory.actors.state import RUNNING, CallState, combine
 from repertory.codecs.commands import Decide, Pending, Standing, Submit
 from repertory.codecs.context import KNOWLEDGE, Edit, Item, Span
 from repertory.codecs.errors import Failure, FilteredError, InputError, RepertoryError
-from repertory.codecs.facts import CallAllowed, CallEnded, CallGated, Decided
+from repertory.codecs.facts import CallAllowed, CallEnded, CallGated
 from repertory.codecs.messages import Message, Text
 from repertory.runtime.effects import Effect
 from repertory.runtime.step import Step
@@ -63,10 +63,8 @@ class ToolCalls:
             held_back = exclusive or (tool is not None and tool.alone and bool(standings))
             exclusive = exclusive or (tool is not None and tool.alone)
             if tool is None:
-                pending = (call.pending,) if call.pending and call.phase in ("gated", "unknown") else ()
-                standings.append(
-                    Standing("blocked", f"{self._agent.name} has no tool {call.name!r}", pending)
-                )
+                missing = f"{self._agent.name} has no tool {call.name!r}"
+                standings.append(Standing("blocked", missing, (call.waiting,) if call.waiting else ()))
             elif (held_back or call.name in no_slot) and self._needs_only_a_slot(call, tool):
                 continue
             elif standing := self._drive(step, call, tool, held_back):
@@ -144,12 +142,8 @@ class ToolCalls:
     def _ask_approval(self, step: Step[AgentState], call: CallState, tool: Tool, reason: str = "") -> None:
         expires = None if tool.approval_timeout is None else step.now + tool.approval_timeout
         shown, turn = tool.shown(call), calls.next_round(call)
-        step.emit(
-            CallGated(
-                Pending(call.id, tool.name, shown, "approval", step.address, reason, turn, expires),
-                tool.schema_digest,
-            )
-        )
+        pending = Pending(call.id, tool.name, shown, "approval", step.address, reason, turn, expires)
+        step.emit(CallGated(pending, tool.schema_digest))
 
     def _wait_for_approval(self, step: Step[AgentState], call: CallState) -> Standing | None:
         assert call.pending is not None
@@ -169,10 +163,8 @@ class ToolCalls:
         span, call_id = Span(KNOWLEDGE, extent.start, extent.stop), call.id
 
         async def fetch(effect: Effect) -> Fetched:
-            return Fetched(
-                call_id,
-                tuple(await effect.actor.shell.world.in_thread("read", lambda: shelves.items([span]))),
-            )
+            items = await effect.actor.shell.world.in_thread("read", lambda: shelves.items([span]))
+            return Fetched(call_id, tuple(items))
 
         step.run(call.id, fetch)
         return RUNNING
@@ -249,8 +241,7 @@ def _text_of(value: Any) -> str:
 
 
 def _reject(step: Step[AgentState], call: CallState, by: str, reason: str) -> None:
-    step.emit(Decided(step.state.execution.id, Decide(call.id, "rejected", by, reason)))
-    step.remember(f"approval {call.id}")
+    decisions.record(step, Decide(call.id, "rejected", by, reason))
 
 
 async def _filter_result(world: World, filters: Sequence[Filter], result: CallEnded) -> CallEnded:

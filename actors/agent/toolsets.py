@@ -71,18 +71,15 @@ class ToolLoader:
                     await each.load()
         except Exception as error:
             cause = clean_text(str(error)) if isinstance(error, RepertoryError) else describe(error)
-            self._cause, now = (
-                f"the tools of {self._owner} did not load: {cause}",
-                effect.actor.shell.world.now(),
-            )
+            self._cause = f"the tools of {self._owner} did not load: {cause}"
+            now = effect.actor.shell.world.now()
             if self._retry_at <= now:  # many executions may have shared this attempt
                 self._retry_at, self._delay = now + self._delay, min(self._delay * 2, _LONGEST_DELAY)
 
 
 def _meanwhile(state: AgentState, standing: Standing) -> Standing:
     """An execution that waits for a person goes on saying so, until the person answers."""
-    before, calls = state.execution.standing, state.execution.calls.values()
-    pending = tuple(call.pending for call in calls if call.pending and call.phase in ("gated", "unknown"))
+    before, pending = state.execution.standing, state.execution.pending
     if before.status in ("suspended", "resolution_required") and pending == before.pending:
         return before
     return Standing(standing.status, standing.reason, pending)

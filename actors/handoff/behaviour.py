@@ -111,7 +111,7 @@ class RunnerBehaviour(Executions[RunnerState, HandoffRunner]):
         return RUNNING
 
     def _create(self, step: Step[RunnerState], create: Create) -> None:
-        self._require_definition(step)
+        self.require_definition(step)
         if step.position or self.definition is None:
             raise errors.RefusedError(f"{step.address} already exists; history can only start a new address")
         _edit(step, self.definition, [Edit(KNOWLEDGE, create.knowledge), Edit(CONVERSATION, create.history)])

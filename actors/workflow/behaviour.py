@@ -6,6 +6,7 @@ from typing import Any
 from repertory.actors import children
 from repertory.actors.executions import Executions
 from repertory.actors.filters import screening
+from repertory.actors.state import CallState
 from repertory.actors.workflow import signals, steps
 from repertory.actors.workflow.definition import Workflow
 from repertory.actors.workflow.functions import guarded
@@ -65,7 +66,7 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
             if state.opened is None:
                 step.emit(facts.Opened(definition.fields.defaults(state.execution.submit.input)))
             elif misfit := bring_up_to_date(step, definition):
-                return Standing("blocked", misfit, self._own_pending(state.execution))
+                return Standing("blocked", misfit, state.execution.pending)
             step.actor.memo = state.opened
             name, content = definition.chart
             if state.graph != name:
@@ -84,27 +85,24 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
 
     # Messages
 
-    def _check_admission(self, step: Step[WorkflowState], submit: Submit) -> None:
+    def check_admission(self, step: Step[WorkflowState], submit: Submit) -> None:
         if type(submit.input) is not dict or submit.edits:
             raise errors.RefusedError(f"{step.address} is a workflow, and takes a dict of fields only")
-        super()._check_admission(step, submit)
+        super().check_admission(step, submit)
 
-    def _decide(self, step: Step[WorkflowState], decision: Decide) -> None:
+    def check_decision(self, step: Step[WorkflowState], call: CallState, decision: Decide) -> None:
         """A result given for an action is checked now, while the person can still correct it."""
-        state, definition = step.state, self.definition
-        call = state.current.calls.get(decision.call_id) if state.current else None
-        resolves = call is not None and call.phase == "unknown" and decision.verdict == "succeeded"
-        if resolves and definition is not None and (_fits(step) or state.run.version == definition.version):
+        definition = self.definition
+        if decision.verdict != "succeeded" or definition is None:
+            return
+        if _fits(step) or step.state.run.version == definition.version:
             try:
                 View(step, self.services, definition).checked(definition.fields.stored(decision.value))
             except errors.InputError as error:
-                raise errors.InputError(
-                    f"the result of call {decision.call_id} does not fit: {error}"
-                ) from None
-        super()._decide(step, decision)
+                raise errors.InputError(f"the result of call {call.id} does not fit: {error}") from None
 
     def _signal(self, step: Step[WorkflowState], signal: Signal) -> None:
-        self._require_definition(step)
+        self.require_definition(step)
         earlier = None if signal.key is None else step.recall(signals.index_name(signal.key))
         if isinstance(earlier, facts.Signalled):
             first = earlier.signal
@@ -135,4 +133,4 @@ class WorkflowBehaviour(Executions[WorkflowState, Workflow[Any]]):
         if type(mail) is Signal and not receipt.try_again:
             signals.on_receipt(step, receipt, mail)
 
-    handlers = {**Executions.handlers, Signal: _signal, Decide: _decide, outbox.Receipt: _receipt}
+    handlers = {**Executions.handlers, Signal: _signal, outbox.Receipt: _receipt}
