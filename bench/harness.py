@@ -61,9 +61,9 @@ def install_peers() -> None:
 
 
 @contextmanager
-def service(module: str, *arguments: str) -> Iterator[str]:
+def service(module: str, *arguments: str, python: str = PEERS_PYTHON) -> Iterator[str]:
     """Runs a module that prints a URL and ends when its stdin closes, and so never outlives the harness."""
-    command, pipe = [PEERS_PYTHON, "-m", module, *arguments], subprocess.PIPE
+    command, pipe = [python, "-m", module, *arguments], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=BENCH.parent) as process:
         assert process.stdout
         if not (url := process.stdout.readline().strip()):

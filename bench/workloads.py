@@ -27,6 +27,11 @@ def median(values: list[float]) -> float:
     return statistics.median(values)
 
 
+def peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
 async def timed(work: Awaitable[object]) -> float:
     start = time.perf_counter()
     await work
@@ -74,8 +79,7 @@ async def long(ask: Ask, size: int, setting: Setting) -> Figures:
 
 async def parked(ask: Ask, size: int, setting: Setting) -> Figures:
     seconds = await at_once(partial(take_turn, ask), size)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"parked": seconds, "parked-memory": peak / 1e6}
+    return {"parked": seconds, "parked-memory": peak_megabytes()}
 
 
 async def cold(ask: Ask, size: int, setting: Setting) -> Figures:
