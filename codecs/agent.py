@@ -7,9 +7,7 @@ from repertory.codecs.record import Record
 
 
 class InputEntered(Record, tag="input_entered"):
-    """The current execution's input joined the conversation."""
-
-    message: Message
+    """The current execution's input, which `Accepted` holds, joined the conversation."""
 
 
 class Replied(Record, tag="replied"):

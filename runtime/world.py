@@ -20,6 +20,7 @@ _THREADS: dict[Lane, int | None] = {"commit": 1, "read": 8, "call": None, "callb
 _LONGEST_STAGING = 0.02
 _QUICK_COMMIT = 0.001
 _QUICK_IN_A_ROW = 4
+_SMALL_BYTES = 16 * 1024
 
 
 class World:
@@ -91,9 +92,10 @@ class World:
 
 
 def _is_small(batch: Batch) -> bool:
-    if batch.erase or (batch.blobs and sum(map(len, batch.blobs.values())) > 16_384):
-        return False
-    return all(len(items) <= 16 for _, _, items in batch.appends)
+    size = sum(map(len, batch.blobs.values()))
+    for _, _, items in batch.appends:
+        size += sum(map(len, items))
+    return size <= _SMALL_BYTES and not batch.erase
 
 
 class _Workers:

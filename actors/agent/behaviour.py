@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from repertory.actors.agent import tool_calls, transfer
 from repertory.actors.agent.definition import Agent
 from repertory.actors.agent.memo import record
-from repertory.actors.agent.model_calls import ModelCalls, Planned, input_message
+from repertory.actors.agent.model_calls import ModelCalls, Planned
 from repertory.actors.agent.sending import Answered
 from repertory.actors.agent.shelves import NotInMemory
 from repertory.actors.agent.state import APPLIERS, AgentState
@@ -77,7 +77,7 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
             if submit.only_edits:
                 self.end(step)
                 return None
-            record(step, facts.InputEntered(input_message(submit)))
+            record(step, facts.InputEntered())
         if self._loader.sets and (loading := self._loader.load(step)):
             return loading
         if turn.reply is not None:

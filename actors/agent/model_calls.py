@@ -14,15 +14,15 @@ from repertory.actors.agent.retries import Retries
 from repertory.actors.agent.sending import Audience, send
 from repertory.actors.agent.setups import checked_settings
 from repertory.actors.agent.shelves import NotInMemory, Shelves
-from repertory.actors.agent.state import AgentState
+from repertory.actors.agent.state import AgentState, input_message
 from repertory.actors.calls import ToolContext, context_for
 from repertory.actors.definition import Services
 from repertory.codecs import errors
 from repertory.codecs.agent import ModelFailed, ReasoningDropped
-from repertory.codecs.commands import Standing, Submit
+from repertory.codecs.commands import Standing
 from repertory.codecs.context import CONVERSATION, Manifest
 from repertory.codecs.errors import Failure, ModelError, failure_of
-from repertory.codecs.messages import Message, Text, ToolSpec, Usage
+from repertory.codecs.messages import ToolSpec, Usage
 from repertory.codecs.record import Record
 from repertory.codecs.text import clean_text
 from repertory.codecs.values import plain, seconds
@@ -33,13 +33,6 @@ from repertory.runtime.step import Step
 class Planned(msgspec.Struct):
     execution_id: str
     result: Prepared | Failure
-
-
-def input_message(submit: Submit) -> Message:
-    if submit.parts:
-        return Message("user", submit.parts)
-    text = submit.input if type(submit.input) is str else msgspec.json.encode(submit.input).decode()
-    return Message("user", (Text(text),))
 
 
 class ModelCalls:

@@ -5,10 +5,10 @@ import msgspec
 from repertory.actors import state as shared
 from repertory.actors.state import CallState, ExecutionsState
 from repertory.codecs import agent as facts
-from repertory.codecs.commands import Outcome
+from repertory.codecs.commands import Outcome, Submit
 from repertory.codecs.context import CARRIED, CONVERSATION, SUMMARY, Item, Manifest
 from repertory.codecs.facts import ChildEnded, Retried, Started
-from repertory.codecs.messages import Call, Message
+from repertory.codecs.messages import Call, Message, Text
 from repertory.runtime.behaviour import Applier
 
 _SMALL_REQUEST = 500  # tokens; below about this, a template's fixed overhead would swamp the ratio
@@ -56,9 +56,18 @@ class AgentState(ExecutionsState, kw_only=True):
         return self.shelves.get(shelf) or Extent()
 
 
+def input_message(submit: Submit) -> Message:
+    if submit.parts:
+        return Message("user", submit.parts)
+    text = submit.input if type(submit.input) is str else msgspec.json.encode(submit.input).decode()
+    return Message("user", (Text(text),))
+
+
 def shelved_by(state: AgentState, fact: object) -> tuple[str, Item] | None:
     """The item that a fact is about to put on a shelf. Shelves hold nothing else."""
-    if isinstance(fact, (facts.InputEntered, facts.Corrected)):
+    if isinstance(fact, facts.InputEntered):
+        return CONVERSATION, Item((input_message(state.execution.submit),))
+    if isinstance(fact, facts.Corrected):
         return CONVERSATION, Item((fact.message,))
     if isinstance(fact, facts.Replied):
         return None if fact.message.calls else (CONVERSATION, Item((fact.message,)))

@@ -11,7 +11,7 @@ it answered, or failed        end in the same way
 from collections.abc import Awaitable, Sequence
 
 from repertory.actors import children
-from repertory.actors.agent.model_calls import input_message
+from repertory.actors.agent.state import input_message
 from repertory.actors.agent.transfer import forbids
 from repertory.actors.definition import Services
 from repertory.actors.executions import Executions

@@ -208,7 +208,6 @@ _GISTS: Mapping[type, Callable[[Any], Any]] = {
     facts.ChildStood: lambda fact: f"{fact.standing.status} {fact.standing.reason}",
     facts.ChildEnded: lambda fact: _result(fact.outcome),
     Manifest: lambda fact: f"about {fact.tokens:,} tokens",
-    agent.InputEntered: lambda fact: message_text(fact.message),
     agent.Replied: lambda fact: message_text(fact.message),
     agent.ResultsEntered: lambda fact: counted(len(fact.messages), "result"),
     agent.ModelFailed: lambda fact: fact.failure.message,
