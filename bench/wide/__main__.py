@@ -2,13 +2,13 @@
 
 import argparse
 import asyncio
-import subprocess
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
+from bench.harness import service
 from bench.wide.capacity import TARGETS
 from bench.wide.cases import ALL, BROAD, CASES, Case
 from bench.wide.rig import Rig
@@ -18,16 +18,6 @@ MOST_GROWTH = 2.0  # of the CPU for each unit; a quadratic cost tends to SCALE
 TRIES = 3
 
 
-@contextmanager
-def service(module: str, *arguments: str) -> Iterator[str]:
-    command, pipe = [sys.executable, "-m", module, *arguments], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
-        assert process.stdout
-        if not (url := process.stdout.readline().strip()):
-            raise SystemExit(f"{module} did not start")
-        yield url
-
-
 def cost(case: Case, size: int, via: str, model: str, postgres: str) -> tuple[float, float]:
     """Microseconds of CPU and of the clock for each unit, on an empty store."""
     with ExitStack() as stack:
@@ -35,7 +25,7 @@ def cost(case: Case, size: int, via: str, model: str, postgres: str) -> tuple[fl
         if via == "sqlite":
             store = f"sqlite:///{store}/store.db"
         elif via == "postgres":
-            store = stack.enter_context(service("bench.database", postgres))
+            store = stack.enter_context(service("bench.database", postgres, python=sys.executable))
         rig = Rig(via, store, model)
         asyncio.run(case.run(rig, size))  # type: ignore[arg-type]
     units = size * case.repeats
@@ -79,12 +69,15 @@ def rows(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
 
 
 def main() -> None:
-    options, failed = arguments(), []
+    options = arguments()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # First, since a child process inherits its parent's peak of memory.
+    targets = [name for name in TARGETS if name in (options.names or TARGETS)]
+    failed = [name for name in targets if not TARGETS[name](options.quick)]
     if chosen := list(rows(options)):
-        print("| Case | Via | Usual size | Unit | CPU µs | CPU µs at 10x | Clock µs at 10x | Growth |")
+        print("\n| Case | Via | Usual size | Unit | CPU µs | CPU µs at 10x | Clock µs at 10x | Growth |")
         print("|---|---|---:|---|---:|---:|---:|---:|")
-        with service("bench.wide.rig") as model:
+        with service("bench.wide.rig", python=sys.executable) as model:
             for name, via in chosen:
                 try:
                     passed = row(name, via, model, options)
@@ -92,9 +85,6 @@ def main() -> None:
                     traceback.print_exc(-3)
                     passed = False
                 failed += [] if passed else [f"{name} ({via})"]
-    failed += [
-        name for name in options.names or TARGETS if name in TARGETS and not TARGETS[name](options.quick)
-    ]
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")
 

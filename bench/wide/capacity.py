@@ -1,8 +1,6 @@
 """Two targets with a fixed size: the memory of resident agents, and the load that a slow disk leaves."""
 
 import asyncio
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +16,7 @@ from bench.subjects import Setting
 from bench.subjects.with_repertory import agent_for
 from bench.wide.cases import fetch
 from bench.wide.rig import Rig, answer, order
-from bench.workloads import check, load
+from bench.workloads import check, load, peak_megabytes
 from repertory import ActorSystem, Limits
 from repertory.runtime.stores.base import Batch
 from repertory.runtime.stores.lmdb import LmdbStore
@@ -36,8 +34,7 @@ async def _settle(count: int) -> float:
                 asked = [system.ref(agent, str(name)).ask(order(name).ljust(200)) for name in names]
                 check([(await each).output for each in asked], list(map(answer, names)))
             check(len(system._running().actors), count)
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+            return peak_megabytes()
 
 
 def _resident_megabytes(count: int) -> float:

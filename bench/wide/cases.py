@@ -232,7 +232,7 @@ async def handoffs(rig: Rig, n: int) -> None:
             return call(f"transfer_to_{other}", responsibility=order(len(transfers) - 1))
         return obey(body)
 
-    a, b = (Agent(one, scripted(partial(model, other)), context_window=2000) for one, other in ("ab", "ba"))
+    a, b = (Agent(one, scripted(partial(model, other)), context_window=1000) for one, other in ("ab", "ba"))
     async with rig.open(HandoffRunner("desk", main=a, handoffs=[Handoff(a, b), Handoff(b, a)])):
         with rig.timed():
             await converse(rig, n, "desk/1")
@@ -345,7 +345,7 @@ CASES = {
     "team": Case(team, 100, "task", ALL),
     "dispatch": Case(dispatch, 200, "child", ALL),
     "dispatch-ten": Case(partial(dispatch, width=10), 5, "dispatch", ALL),
-    "handoffs": Case(handoffs, 20, "turn", STORED),
+    "handoffs": Case(handoffs, 50, "turn", STORED),
     "transcript": Case(partial(reading, partial(listed, "transcript"), 2), 100, "turn", CALLERS),
     "transcript-pages": Case(partial(reading, paged, 2), 100, "turn", CALLERS),
     "journal": Case(partial(reading, journal, 1), 100, "turn", CALLERS),
