@@ -150,12 +150,8 @@ def drive(
         assert call.pending is not None
         return Standing("resolution_required", call.pending.reason, (call.pending,))
     if is_running(step, call):
-        if (
-            call.phase != "started"
-            or call.id not in step.effects
-            or call.due is None
-            or not step.past(call.due)
-        ):
+        due = call.due if call.phase == "started" and call.id in step.effects else None
+        if due is None or not step.past(due):
             return RUNNING
         if operation.idempotent:
             step.cancel(call.id)
@@ -230,12 +226,8 @@ def _start(
         if due is not None:
             step.past(due)
         ctx = context_for(step, services, call.id)
-        step.run(
-            call.id,
-            partial(_attempt, operation, arguments, ctx, call, call.attempt, screen),
-            pools,
-            lingers=True,
-        )
+        attempt = partial(_attempt, operation, arguments, ctx, call, call.attempt, screen)
+        step.run(call.id, attempt, pools, lingers=True)
     return RUNNING
 
 
@@ -300,9 +292,8 @@ def _reconcile(
     async def ask(effect: Effect) -> Finished:
         ctx._enter(effect)
         try:
-            found = await effect.call(
-                operation.bind(reconcile, ctx, arguments), f"reconcile of {operation.name}"
-            )
+            bound = operation.bind(reconcile, ctx, arguments)
+            found = await effect.call(bound, f"reconcile of {operation.name}")
         except OutcomeUnknownError:
             return still_unknown("reconcile could not tell either")
         except ToolError as error:

@@ -221,7 +221,7 @@ class Ref(Generic[Output]):
         return self._host._query("export", self.address)
 
     def events(self, after: int | None = None) -> Stream[Output]:
-        """Events across executions, until the system closes: from now on, or after a position (0 for all)."""
+        """Events across executions until a purge or shutdown: from now on, or after a position."""
         if after is not None and (type(after) is not int or after < 0):
             raise InputError(f"after is the position of an event, not {after!r}")
         return Stream(self._host, self.address, after=after)

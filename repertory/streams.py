@@ -13,6 +13,7 @@ from repertory.codecs.commands import Outcome, Submit, Watch
 from repertory.codecs.envelope import builtins_of
 from repertory.codecs.errors import ClosedError
 from repertory.codecs.events import ApprovalNeeded, Event, ToolResult
+from repertory.codecs.lifecycle import Purging
 from repertory.host import Host
 from repertory.result import Result
 from repertory.runtime.feeds import OVERFLOW, Commit, Feed
@@ -22,6 +23,7 @@ T = TypeVar("T")
 Pump = Generator[Event | Future[Any], Any, None]  # yields events, and futures whose values it needs
 
 _PAGE = 500
+_PURGED = object()  # positions start again after it, so no reader can go on
 EVENT_BITS = 20  # a position is a fact's place in the journal, then the event's place in that fact
 
 
@@ -149,16 +151,20 @@ class _Reader:
                     yield event.event
 
     def _everything(self, head: Future[int], after: int | None) -> Pump:
-        self._next = (yield head) if after is None else after >> EVENT_BITS
-        self._items.append(OVERFLOW)
+        if after is None:  # the feed has all that follows the head
+            self._next = yield head
+        else:
+            self._next = after >> EVENT_BITS
+            self._items.append(OVERFLOW)
         try:
             while True:
                 for event in (yield from self._take()):
+                    if event is _PURGED:
+                        return
+                    position = getattr(event, "position", None)
                     if isinstance(event, _OfChild):
                         yield event.event
-                    elif isinstance(event, Event) and not 0 < (getattr(event, "position", 0) or 0) <= (
-                        after or 0
-                    ):
+                    elif isinstance(event, Event) and (position is None or position > (after or 0)):
                         yield event
         except ClosedError:
             return
@@ -184,15 +190,14 @@ class _Reader:
 
     def _catch_up(self) -> Generator[Future[Any], Any, list[Any]]:
         start = self.feed.first if self._next is None else self._next
-        entries = (
-            [] if start is None else (yield self._host._query("journal", self._address, start - 1, _PAGE))
-        )
+        if start is None:
+            return [OVERFLOW]
+        entries = yield self._host._query("journal", self._address, start - 1, _PAGE)
         if not entries:
             return [OVERFLOW]
         self._items.appendleft(OVERFLOW)
-        return (
-            yield from self._events(Commit(self._address, entries[0].position, [e.fact for e in entries]))
-        )
+        page = Commit(self._address, entries[0].position, [entry.fact for entry in entries])
+        return (yield from self._events(page))
 
     def _events(self, commit: Commit) -> Generator[Future[Any], Any, list[Any]]:
         address, own = commit.address, commit.address == self._address
@@ -208,6 +213,8 @@ class _Reader:
                     made = [self._finished(fact.outcome)]
                 elif not own and fact.outcome.ended:
                     self._current.pop(address, None)
+            elif own and isinstance(fact, Purging):
+                events.append(_PURGED)
             elif type(fact) in _EVENTS:
                 made = _EVENTS[type(fact)](address, (yield from self._execution_at(address, position)), fact)
             if own:
