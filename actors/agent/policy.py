@@ -11,7 +11,7 @@ from repertory.codecs.context import ADDED, Category, Manifest, Span
 from repertory.codecs.errors import PlanError
 from repertory.codecs.messages import Message, ToolSpec
 
-_STRIDE = 512
+_FIRST_STRIDE, _LONGEST_STRIDE = 32, 512
 
 
 class Candidate(msgspec.Struct, frozen=True):
@@ -89,10 +89,12 @@ class Candidates(Sequence[Candidate]):
 
     def tokens_up_to(self, limit: float) -> int:
         """`tokens`, except that it stops reading once they are past `limit`."""
-        total, stop = 0, self.stop
+        total, stop, stride = 0, self.stop, _FIRST_STRIDE
         while stop > self.start and total <= limit:
-            total += self._shelves.tokens(self.shelf, max(stop - _STRIDE, self.start), stop)
-            stop -= _STRIDE
+            total += self._shelves.tokens(self.shelf, max(stop - stride, self.start), stop)
+            stop -= stride
+            likely_to_fit = max(limit - total, 0) * (self.stop - stop) / max(total, 1)
+            stride = int(min(likely_to_fit + 1, _LONGEST_STRIDE))
         return total
 
     def within(self, tokens: float) -> "Candidates":
