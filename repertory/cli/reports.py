@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from repertory.actors.agent.state import input_message
 from repertory.cli.terminal import brief, counted, heading, say, say_call, table, text_of, when
 from repertory.codecs import agent, facts
 from repertory.codecs.commands import Outcome
@@ -193,7 +194,9 @@ def _spans(spans: Sequence[Span]) -> str:
 
 
 _GISTS: Mapping[type, Callable[[Any], Any]] = {
-    facts.Accepted: lambda fact: "",
+    facts.Accepted: lambda fact: (
+        message_text(input_message(fact.submit)) if not fact.submit.only_edits else ""
+    ),
     facts.Started: lambda fact: fact.version and f"version {fact.version}",
     facts.Stood: lambda fact: f"{fact.outcome.standing.status} {fact.outcome.standing.reason}",
     facts.Ended: lambda fact: fact.outcome.standing.status,

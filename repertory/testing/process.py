@@ -187,7 +187,7 @@ class _World(World):
 
         self._loop.call_later(before, run)
 
-    def commit(self, store: Store, batches: Sequence[Batch], done: Done) -> None:
+    def commit(self, store: Store, batches: Sequence[Batch], done: Done, alone: bool) -> None:
         process = self._process
 
         def begin() -> None:
