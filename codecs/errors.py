@@ -152,7 +152,7 @@ class ToolError(RepertoryError, code="tool_error"):
 
 
 class OutcomeUnknownError(ToolError, code="outcome_unknown"):
-    """Raised by a tool that cannot tell whether it took effect. Unless it is idempotent, a person is asked."""
+    """From a tool that cannot tell whether it took effect. Unless it is idempotent, a person is asked."""
 
 
 class CallFailedError(RepertoryError, code="call_failed"):

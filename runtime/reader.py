@@ -8,7 +8,7 @@ import msgspec
 from repertory.codecs import layout
 from repertory.codecs.envelope import unseal
 from repertory.codecs.errors import CorruptError, FormatError
-from repertory.codecs.layout import JOURNAL, Header, Snapshot
+from repertory.codecs.layout import JOURNAL, Header, Pointer, Snapshot
 from repertory.codecs.values import digest
 from repertory.runtime.behaviour import Behaviour
 from repertory.runtime.stores.base import Row, Store
@@ -62,7 +62,9 @@ class Reader:
     def recall(self, address: str, name: str) -> Any:
         """The fact that was remembered under `name`, or None."""
         pointer = self.record(layout.own_key(address, name), f"index record {name} of {address}")
-        return pointer and self.items(address, JOURNAL, pointer.position, pointer.position + 1)[0]
+        if not isinstance(pointer, Pointer):  # a caller's id may name any of the actor's own records
+            return None
+        return self.items(address, JOURNAL, pointer.position, pointer.position + 1)[0]
 
     def rows(self, prefix: bytes, start: bytes = b"", page: int = 1000) -> Iterator[Row]:
         while rows := self.store.scan(prefix, start, page):
