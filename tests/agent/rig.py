@@ -12,6 +12,7 @@ import pytest
 from repertory import ActorSystem, Agent, Persistence
 from repertory.testing import call
 from repertory.testing.strict_server import StrictServer
+from tests.waiting import until as until
 
 PATIENCE = 60
 ALICE = "desk/alice"
@@ -34,14 +35,6 @@ def obey(request):
     if text.startswith("call "):
         return [call(name, json.dumps(arguments)) for name, arguments in json.loads(text[5:])]
     return f"echo: {text}"
-
-
-def until(condition):
-    give_up = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < give_up, "the condition never came to hold"
-        time.sleep(0.005)
-    return value
 
 
 def ended(ref, execution_id):

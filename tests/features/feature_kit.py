@@ -1,12 +1,12 @@
 """A store that can be reopened, and strict servers that must never have refused a request."""
 
-import time
 from contextlib import ExitStack
 
 import pytest
 
 from repertory import ActorSystem
 from repertory.testing.strict_server import Status, StrictServer
+from tests.waiting import until as until
 
 WAIT = 60
 LAST_WORD = "Are you still there?"
@@ -80,14 +80,6 @@ def results(ref):
 def seen(model, index=-1):
     """The texts in one request to a scripted model. Read them before its system closes."""
     return [message.text for message in model.requests[index].messages]
-
-
-def until(condition):
-    give_up = time.monotonic() + WAIT
-    while not (found := condition()):
-        assert time.monotonic() < give_up, "the condition never held"
-        time.sleep(0.01)
-    return found
 
 
 def completed(ref, execution_id):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from repertory import ActorSystem, Filters, Persistence, errors
+from repertory import ActorSystem, Filters, Limits, Persistence, errors
 from repertory.testing import call
 from tests.together.together_kit import Stuck, agent, until
 
@@ -99,3 +99,13 @@ def test_closing_from_a_plain_function_does_not_wait_for_that_function(tmp_path,
     with ActorSystem(tmp_path, [definition], on_result=on_result and repeats.append) as system:
         assert system.ref("admin/a").result(execution_id).get(WAIT).output == "done"
     assert repeats == []
+
+
+def test_the_name_of_another_record_is_no_execution_id(tmp_path):
+    with ActorSystem(
+        tmp_path, [agent("clerk", lambda _: "Hello.")], limits=Limits(snapshot_every=1)
+    ) as system:
+        ref = system.ref("clerk/1")
+        ref.ask("Hi").get()
+        with pytest.raises(errors.NotFoundError):
+            ref.result("snapshot").get()

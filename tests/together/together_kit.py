@@ -3,7 +3,6 @@
 import asyncio
 import json
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from repertory.patterns import Dispatch, SharedFindings, Team, TeamPlan
 from repertory.testing import FunctionModel, call
 from repertory.testing.strict import request_fault
 from repertory.workflow import Ask
+from tests.waiting import until as until
 
 WAIT = 60
 
@@ -68,14 +68,6 @@ class Stuck:
             await asyncio.Event().wait()
         finally:
             self.cancelled.set()
-
-
-def until(condition):
-    give_up = time.monotonic() + WAIT
-    while not (found := condition()):
-        assert time.monotonic() < give_up, "the condition never held"
-        time.sleep(0.005)
-    return found
 
 
 def children_of(ref):

@@ -2,11 +2,11 @@
 
 import asyncio
 import threading
-import time
 from dataclasses import dataclass, field
 
 from repertory import END, Agent, Workflow
 from repertory.testing import FunctionModel
+from tests.waiting import until as until
 
 WAIT = 60
 
@@ -31,14 +31,6 @@ def one_step(action, **options):
 
 def agent(name, answer, **options):
     return Agent(name, model=FunctionModel(lambda request: answer(request.messages)), **options)
-
-
-def until(condition):
-    give_up = time.monotonic() + WAIT
-    while not (found := condition()):
-        assert time.monotonic() < give_up, "the condition never held"
-        time.sleep(0.005)
-    return found
 
 
 def completed(ref, execution_id):
