@@ -128,6 +128,8 @@ def _clear_alarm(state: ExecutionsState, execution_id: str) -> None:
 
 def _started(state: ExecutionsState, fact: facts.Started) -> None:
     accepted = state.queue.pop(fact.execution_id)
+    if not state.queue:
+        state.queue.clear()  # frees its table
     _clear_alarm(state, fact.execution_id)
     state.current, state.failed = Execution(accepted, accepted.deadline, fact.version), None
 
