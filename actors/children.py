@@ -38,7 +38,7 @@ def ask(step: Step[Any], request: str, name: str, submit: Submit, member: str = 
         stream=own.stream,
         trace=own.trace,
         execution_id=execution_id,
-        parent=Parent(step.address, execution.id, request),
+        parent=Parent(step.address, execution.id, request, bool(member)),
         chain=(*own.chain, step.address),
     )
     outbox.send(step, address, inherited)

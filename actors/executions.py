@@ -152,6 +152,7 @@ class Executions(Behaviour[S], Generic[S, D]):
         step.remember(execution_id)
         step.settle(execution_id, outcome)
         step.unbind(execution_id)
+        step.actor.spent = submit.parent is not None and not submit.parent.keeps
         self._announce(step, submit, outcome, to_host=True)
 
     def _announce(self, step: Step[S], submit: Submit, outcome: Outcome, to_host: bool) -> None:

@@ -80,6 +80,7 @@ class Parent(Value):
     address: str
     execution_id: str
     request: str
+    keeps: bool = False  # it will ask this child again
 
 
 class Submit(Record, tag="submit"):

@@ -42,7 +42,7 @@ class Actor(LoopActor):
         *("shell", "address", "shard", "prefix", "journal", "fence", "step", "busy", "waits_for_slot"),
         *("behaviour", "appliers", "state", "memo", "header", "head", "snapshot_due"),
         *("effects", "waiters", "contexts", "slots", "fetched", "delivery_retries"),
-        *("broken", "backlog", "_crashes", "_store_failures", "_in_doubt"),
+        *("broken", "spent", "backlog", "_crashes", "_store_failures", "_in_doubt"),
     )
     behaviour: Behaviour[Any]
 
@@ -63,6 +63,7 @@ class Actor(LoopActor):
         self.busy = False  # in the shell's ready list, loading or committing
         self.waits_for_slot = False
         self.broken = ""  # why it is blocked, once it has used up its restarts
+        self.spent = False  # no message is expected, so it need not stay in memory
         self.backlog = self._crashes = self._store_failures = 0
         self._in_doubt: tuple[Step[Any], RepertoryError] | None = None
         self.effects: dict[str, Effect] = {}

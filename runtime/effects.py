@@ -124,6 +124,7 @@ class Effect:
         except Exception as error:
             message = error
         self._task = None
+        del self._work  # it may refer back to this effect, and then only the collector would free them
         actor.shell.running.discard(self)
         if not actor.shell.stopped:
             for pool in self.pools:

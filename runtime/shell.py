@@ -35,7 +35,7 @@ from repertory.runtime.world import Done, World
 
 Committed = Callable[[RepertoryError | None], None]
 
-_ACTORS_A_ROUND = 64  # then the loop serves sockets, and the writer gets a group to work on
+_ACTORS_A_ROUND = 32  # then the loop serves sockets, and the writer syncs one group while the next forms
 _IDLE_SECONDS = 300.0
 
 
@@ -262,7 +262,7 @@ class Shell:
     def rested(self, actor: Actor) -> None:
         if not actor.idle:
             return
-        if not actor.head or actor.state is None:
+        if not actor.head or actor.state is None or actor.spent:
             return self.evict(actor.address)
         self._idle[actor.address] = self.loop.time()
         if len(self._idle) > self.limits.max_idle:

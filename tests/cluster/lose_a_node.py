@@ -1,5 +1,6 @@
 """Run by a test, since a process joins only one Ray: three Ray nodes on loopback, one of which freezes."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -41,7 +42,8 @@ try:
             assert all(node["Alive"] for node in ray.nodes()), "it waited for Ray to give up on the node"
         finally:
             for pid in frozen:
-                os.kill(pid, signal.SIGCONT)
+                with contextlib.suppress(ProcessLookupError):  # Ray may have ended it as soon as it could
+                    os.kill(pid, signal.SIGCONT)
         assert host_and_raylet(cluster) == successor
 finally:
     ray.shutdown()

@@ -43,6 +43,12 @@ def data(*arguments, **options):
     return json.loads(run(*arguments, "--json", **options).stdout)
 
 
+def heed_interrupts():
+    """A background job passes on an ignored SIGINT, and Ray a blocked one."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
 def process(*arguments, **options):
     return subprocess.Popen([sys.executable, "-m", "repertory.cli", *arguments], **options)
 
@@ -288,7 +294,8 @@ def test_ctrl_c_in_a_terminal_cancels_the_reply():
         while text not in seen:
             seen += os.read(ours, 1)
 
-    with process("chat", APP, "support/a", stdin=theirs, stdout=theirs, stderr=theirs) as chat:
+    terminal = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with process("chat", APP, "support/a", preexec_fn=heed_interrupts, **terminal) as chat:
         os.close(theirs)
         try:
             expect(b"> ")
