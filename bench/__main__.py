@@ -25,7 +25,7 @@ def parse_options() -> argparse.Namespace:
     )
     choice = parser.add_mutually_exclusive_group().add_argument
     choice("--subjects", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
-    choice("--best", action="store_true", help="run only Repertory and the best known peer of each row")
+    choice("--best", action="store_true", help="of the peers, run only the best known for each row")
     add("--repeat", type=int, default=1, metavar="N", help="report the median of N processes")
     add("--quick", action="store_true", help="tiny sizes, to check that everything runs")
     add(
@@ -55,7 +55,8 @@ def collect(
     workload: str, model: str, options: argparse.Namespace, problems: list[str]
 ) -> dict[str, list[Figures]]:
     """Each subject's samples. Subjects take turns, so that a slow spell of the machine falls on all."""
-    best = [PRODUCT, *(row.best_known for row in WORKLOADS[workload].rows.values())]
+    ours = [name for name in SUBJECTS if name.startswith((PRODUCT, "floor"))]
+    best = [*ours, *(row.best_known for row in WORKLOADS[workload].rows.values())]
     chosen = best if options.best else options.subjects
     samples: dict[str, list[Figures]] = {name: [] for name in chosen if harness.implements(name, workload)}
     # A start is one short event, so it gets more samples, and one before them to fill the file caches.
