@@ -126,7 +126,7 @@ class Operation:
 Screen = Callable[[CallEnded], Awaitable[CallEnded]]
 
 
-class Finished(msgspec.Struct):
+class Finished(msgspec.Struct, gc=False):
     """What an attempt, or the `reconcile` that asked after it, came to."""
 
     attempt: int

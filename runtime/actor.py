@@ -199,10 +199,11 @@ class Actor(LoopActor):
             self.shell.schedule(self)
         else:
             self.busy = False
-            for held in (self.effects, self.waiters, self.contexts):
-                if not held:
-                    held.clear()  # frees its table
-            self.shell.rested(self)
+            if not self.effects:
+                for held in (self.effects, self.waiters, self.contexts):
+                    if not held:
+                        held.clear()  # frees its table
+                self.shell.rested(self)
 
     # Load
 

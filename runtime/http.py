@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakSet
 
 from repertory.codecs.errors import MalformedReplyError, ModelError, TransportError, describe
 
@@ -109,6 +110,7 @@ class Http:
         self._connector: aiohttp.TCPConnector | None = None
         self._templates: dict[Endpoint, _Template] = {}
         self._silence = _Silence()
+        self._parsing: WeakSet[object] = WeakSet()
 
     async def post(
         self, endpoint: Endpoint, body: bytes, on_chunk: Callable[[bytes], None] | None = None
@@ -153,7 +155,9 @@ class Http:
         try:
             if protocol is None or transport is None:
                 raise aiohttp.ServerDisconnectedError
-            protocol.set_response_params(read_until_eof=True)
+            if protocol not in self._parsing:  # one parser serves all the replies of a connection
+                protocol.set_response_params(read_until_eof=True)
+                self._parsing.add(protocol)
             transport.write(data)
             silence.allow(connection, protocol, patience)
             message, content = await protocol.read()

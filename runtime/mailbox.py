@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from repertory.runtime.effects import Effect
 
 
-class Letter(msgspec.Struct):
+class Letter(msgspec.Struct, gc=False):
     """A message, and what came with it. With no message it only makes the actor advance."""
 
     message: Any = None

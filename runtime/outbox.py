@@ -30,7 +30,7 @@ HOST = "host"  # not an address: it has no slash
 _PASSING = (StoreError, OverloadedError, ClosedError)
 
 
-class Receipt(msgspec.Struct):
+class Receipt(msgspec.Struct, gc=False):
     """A refusal with `try_again` lasts until someone mends its cause, and the mail is kept."""
 
     to: str

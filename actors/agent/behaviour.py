@@ -99,8 +99,8 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
             )
         if not turn.asking:
             _check_limits(step.state, definition)
-        offers = submit.seat.offers if submit.seat else ()
-        return self.model.ask(step, (*self.calls.specs, *map(transfer.spec_of, offers)))
+        transfers = tuple(map(transfer.spec_of, submit.seat.offers)) if submit.seat else ()
+        return self.model.ask(step, self.calls.specs + transfers)
 
     def wind_up(self, step: Step[AgentState], failure: Failure) -> None:
         state = step.state
@@ -169,10 +169,7 @@ class AgentBehaviour(Executions[AgentState, Agent[Any]]):
             for index, part in enumerate(reply.parts)
         ]
         message = Message("assistant", tuple(parts), incomplete=reply.stop == "length")
-        tools = self.calls.tools
-        redact = {
-            each.name: tools[each.name].redact for each in message.calls if each.name in self.calls.redacting
-        }
+        redact = self.calls.redacted_in(message)
         record(step, facts.Replied(answered.call_id, message, replace(reply.usage, model_calls=1), redact))
         if reply.stop == "refusal":
             self.end(step, failure=errors.ModelRefusalError(message.text or "the model refused").failure())

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from repertory.actors.agent.definition import Agent
 from repertory.actors.agent.planning import Prepared
 from repertory.actors.agent.shelves import Shelves
@@ -10,10 +12,9 @@ from repertory.codecs.record import Record
 from repertory.runtime.step import Step
 
 
-class Memo:
-    def __init__(self, shelves: Shelves) -> None:
-        self.shelves = shelves
-        self.prepared: Prepared | None = None
+class Memo(msgspec.Struct, gc=False):
+    shelves: Shelves
+    prepared: Prepared | None = None
 
 
 def memo_of(step: Step[AgentState]) -> Memo:

@@ -23,7 +23,7 @@ from repertory.codecs.values import digest, plain
 _DEFAULT_POLICY = DefaultPolicy()
 
 
-class Prepared(msgspec.Struct):
+class Prepared(msgspec.Struct, gc=False):
     manifest: Manifest
     setup: SealedSetup
     body: bytes

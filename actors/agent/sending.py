@@ -1,7 +1,7 @@
 """One attempt at a model call: an effect that sends a manifest's request and filters the reply."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -18,17 +18,18 @@ from repertory.codecs.messages import Call, Message, Opaque, Part, Reply, Text, 
 from repertory.codecs.text import clean_text
 from repertory.codecs.wire.base import OnDelta
 from repertory.runtime.effects import Effect
+from repertory.runtime.reader import Reader
 from repertory.runtime.world import World
 
 
-class Answered(msgspec.Struct):
+class Answered(msgspec.Struct, gc=False):
     call_id: str
     result: Reply | Failure
     offered: Sequence[ToolSpec] = ()
     usage: Usage | None = None  # of a reply that is not kept
 
 
-class Audience(NamedTuple):
+class Audience(msgspec.Struct, gc=False):
     root: str
     execution_id: str
     attempt: int
@@ -47,17 +48,14 @@ async def send(
     if prepared is not None and prepared.manifest is manifest:
         setup, body = prepared.setup.setup, prepared.body
     else:
-        setup, body = await shell.world.in_thread("read", lambda: rebuild(shelves, shell.reader, manifest))
+        setup, body = await shell.world.in_thread("read", partial(rebuild, shelves, shell.reader, manifest))
     on_delta: OnDelta | None = None
     if manifest.stream:
-        on_delta = (lambda kind, text: None) if filters else _publisher(effect, manifest, *audience)
-
-    def messages() -> list[Message]:
-        return shelves.view(shell.reader, manifest.added).messages(manifest.spans)
-
+        on_delta = (lambda kind, text: None) if filters else _publisher(effect, manifest, audience)
+    messages = partial(_messages, shelves, shell.reader, manifest)
     try:
         reply = await model.complete(ModelRequest(body, setup, on_delta, shell.http, messages))
-        reply = replace(reply, parts=tuple([_storable(part) for part in reply.parts]))
+        reply = Reply(tuple(map(_storable, reply.parts)), reply.stop, reply.usage)
     except errors.StoreError:  # `messages` may have to read
         raise
     except BaseException as error:
@@ -69,10 +67,14 @@ async def send(
         elif filters:
             reply = await _filter_reply(shell.world, filters, reply)
             if manifest.stream and (text := Message("assistant", reply.parts).text):
-                _publisher(effect, manifest, *audience)("text", text)
+                _publisher(effect, manifest, audience)("text", text)
     except errors.RepertoryError as error:
         return Answered(manifest.call_id, error.failure(), usage=replace(reply.usage, model_calls=1))
     return Answered(manifest.call_id, reply, setup.tools)
+
+
+def _messages(shelves: Shelves, reader: Reader, manifest: Manifest) -> list[Message]:
+    return shelves.view(reader, manifest.added).messages(manifest.spans)
 
 
 def _check_summary(reply: Reply) -> None:
@@ -81,7 +83,8 @@ def _check_summary(reply: Reply) -> None:
         raise errors.MalformedReplyError(f"the model wrote no summary; it stopped with {reply.stop!r}")
 
 
-def _publisher(effect: Effect, manifest: Manifest, root: str, execution_id: str, attempt: int) -> OnDelta:
+def _publisher(effect: Effect, manifest: Manifest, audience: Audience) -> OnDelta:
+    root, execution_id, attempt = audience.root, audience.execution_id, audience.attempt
     publish, address, call_id = effect.actor.shell.feeds.publish, effect.actor.address, manifest.call_id
     effect.progress = streamed = []
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+import msgspec
+
 from repertory.actors.agent.budget import Estimate, estimate_tokens, item_tokens
 from repertory.codecs.context import ADDED, CONVERSATION, Item, Manifest, Span
 from repertory.codecs.messages import Message, Setup
@@ -18,20 +20,19 @@ class NotInMemory(Exception):
     """An item would have to be read from a remote store, and this is the event loop."""
 
 
-class Shelf:
+class Shelf(msgspec.Struct, gc=False):
     """A cache of one stream. An item never changes, so threads may fill it side by side."""
 
-    def __init__(self, estimate: Estimate) -> None:
-        self.items: dict[int, Item] = {}
-        self.tokens: dict[int, int] = {}
-        self.fragments: dict[tuple[str, str], dict[int, bytes]] = {}  # by wire and provider
-        self._estimate = estimate
+    estimate: Estimate
+    items: dict[int, Item] = {}
+    tokens: dict[int, int] = {}
+    fragments: dict[tuple[str, str], dict[int, bytes]] = {}  # by wire and provider
 
     def put(self, position: int, item: Item) -> None:
         self.items[position] = item
 
     def measure(self, position: int, item: Item) -> int:
-        tokens = self.tokens[position] = item_tokens(item, self._estimate)
+        tokens = self.tokens[position] = item_tokens(item, self.estimate)
         return tokens
 
 

@@ -70,7 +70,7 @@ def shelved_by(state: AgentState, fact: object) -> tuple[str, Item] | None:
     if isinstance(fact, facts.Corrected):
         return CONVERSATION, Item((fact.message,))
     if isinstance(fact, facts.Replied):
-        return None if fact.message.calls else (CONVERSATION, Item((fact.message,)))
+        return None if Call in map(type, fact.message.parts) else (CONVERSATION, Item((fact.message,)))
     if isinstance(fact, facts.ResultsEntered):
         assert state.turn.reply is not None
         return CONVERSATION, Item((state.turn.reply, *fact.messages), "exchange", redact=state.turn.redact)

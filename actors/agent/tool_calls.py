@@ -45,7 +45,12 @@ class ToolCalls:
     def offer(self, tools: Mapping[str, Tool]) -> None:
         self.tools = tools
         self.specs = tuple(each.spec for each in dict.fromkeys(self.tools.values()))
-        self.redacting = {name for name, each in self.tools.items() if each.redact}
+        self._redact = {name: each.redact for name, each in self.tools.items() if each.redact}
+
+    def redacted_in(self, message: Message) -> dict[str, tuple[str, ...]]:
+        if not self._redact:
+            return {}
+        return {each.name: self._redact[each.name] for each in message.calls if each.name in self._redact}
 
     def drive(self, step: Step[AgentState]) -> Standing | None:
         """How the open calls stand; None when all have ended, or one has failed and the rest are quiet."""
