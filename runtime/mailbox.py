@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from repertory.runtime.effects import Effect
 
 
-class Letter(msgspec.Struct, gc=False):
+class Letter(msgspec.Struct):
     """A message, and what came with it. With no message it only makes the actor advance."""
 
     message: Any = None

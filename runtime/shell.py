@@ -320,7 +320,6 @@ class Shell:
             self._sweep.cancel()
         for actor in self.actors.values():
             actor.abort(error)
-            actor.actor_inbox.letters.clear()  # the collector does not see through a letter
         for future in [*self._queries, *self.intake.waiting]:
             future.fail(error)
         self.actors.clear()
