@@ -18,7 +18,7 @@ Done = Callable[[Any, BaseException | None], None]
 # A call holds a slot of the shell's pool before it gets here, so its lane needs no bound of its own.
 _THREADS: dict[Lane, int | None] = {"commit": 1, "read": 8, "call": None, "callback": 32}
 _LONGEST_STAGING = 0.02
-_QUICK_COMMIT = 0.001
+_QUICK_COMMIT = 0.002
 _QUICK_IN_A_ROW = 4
 _SMALL_BYTES = 16 * 1024
 
