@@ -48,11 +48,11 @@ def test_a_flood_at_one_address_does_not_starve_another(rig):
 def test_actors_that_are_ready_together_share_a_commit(rig):
     async def main():
         async with ActorSystem(store, [rig.agent(model=FunctionModel(lambda _: "ok"))]) as system:
-            await asyncio.gather(*(system.ref(f"desk/{number}").ask("hi") for number in range(50)))
+            await asyncio.gather(*(system.ref(f"desk/{number}").ask("hi") for number in range(30)))
 
     store = WatchedStore(rig.store)
     asyncio.run(main())
-    assert max(store.groups) == 50
+    assert max(store.groups) == 30  # up to a round of the shell, which is 32
 
 
 def test_an_idle_actor_is_evicted_and_comes_back_whole(rig):
