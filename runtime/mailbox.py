@@ -68,7 +68,7 @@ class LoopActor(pykka.Actor):
     actor_inbox: Mailbox
 
     def __init__(self, name: str = "") -> None:
-        # What pykka's own does, less a UUID and a `threading.Event`, which were half of an actor's size.
+        # What pykka's own does, less a UUID and a `threading.Event`, which cost time and memory.
         self.actor_urn = f"urn:repertory:{name}"
         self.actor_inbox = self._create_actor_inbox()
         self.actor_stopped = cast("threading.Event", _Flag())

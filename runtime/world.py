@@ -53,7 +53,7 @@ class World:
         staged.acquire(timeout=_LONGEST_STAGING)
 
     def _commit_one(self, store: Store, batches: Sequence[Batch], done: Done, alone: bool) -> None:
-        """On a quick disk, waking the writer and being woken by it takes about as long as the sync."""
+        """On a quick disk, waking the writer and being woken by it is a good part of a lone step."""
 
         def commit() -> Any:
             began = time.perf_counter()
